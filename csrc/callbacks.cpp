@@ -1,0 +1,87 @@
+#include "callbacks.h"
+
+#include "boundary.h"
+#include "children.h"
+#include "descent.h"
+#include "nodes.h"
+#include "types.h"
+
+namespace sapwood {
+namespace {
+
+NB_NOINLINE void restore_budget() noexcept {
+  nb::error_scope pending;
+  PyObject* result = at_boundary([] { return policy.call("restore_budget"); });
+  result ? Py_DECREF(result) : PyErr_Clear();  // the pending error matters more
+}
+
+nb::object keyed_children(const Aux& aux, nb::handle children) {
+  Refs<> pairs;
+  size_t index = 0;
+  for (const Layout::Attribute& attribute : aux.layout->attributes) {
+    if (aux.value(index++) != policy.child.ptr()) continue;
+    nb::object child = nb::borrow(items_of(children)[pairs.size()]);
+    pairs.push_back(make_pair(nb::borrow(attribute.key), std::move(child)).ptr());
+  }
+  return make_children(pairs.begin(), pairs.size());
+}
+
+NB_NOINLINE Node* await_node(PyObject* obj) {
+  policy.call("await_registration");
+  Node* node = find_node(Py_TYPE(obj));
+  if (!node) policy.raise("undeclared_error", nb::handle(obj));
+  return node;
+}
+
+NB_NOINLINE nb::object flatten_in_full(Node& node, PyObject* obj, AuxRef& aux) {
+  Flattened flat;
+  flatten(node, obj, flat);
+  aux = std::move(flat.aux);
+  return make_children(flat.children.begin(), flat.children.size());
+}
+
+template <bool kWithKeys>
+PyObject* flatten_callback(PyObject*, PyObject* obj) {
+  PyObject* result = at_boundary([&] {
+    watch_descent(obj);
+    Node* node = find_node(Py_TYPE(obj));
+    if (NB_UNLIKELY(!node)) node = await_node(obj);
+    Peeked flat;
+    nb::object children = peek(*node, obj, flat) ? make_children(flat.children, flat.child_count)
+                                                 : flatten_in_full(*node, obj, flat.aux);
+    if (kWithKeys) children = keyed_children(*flat.aux.aux, children);
+    return make_pair(std::move(children), std::move(flat.aux.object));
+  });
+  if (NB_UNLIKELY(!result)) restore_budget();
+  return result;
+}
+
+PyObject* unflatten_callback(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (count != 2) return PyErr_Format(PyExc_TypeError, "unflatten() takes 2 arguments");
+  return at_boundary([&] {
+    nb::handle object = args[0];
+    if (!Py_IS_TYPE(object.ptr(), Aux::type) || !nb::inst_ready(object)) {
+      policy.raise("not_aux_error", object);
+    }
+    const Aux& aux = *nb::inst_ptr<Aux>(object);
+    nb::object children =
+        PyTuple_CheckExact(args[1]) ? nb::borrow(args[1]) : checked(PySequence_Tuple(args[1]));
+    size_t given = PyTuple_GET_SIZE(children.ptr());
+    if (given != aux.child_count) policy.raise("child_count_error", object, given);
+    return unflatten(aux, PySequence_Fast_ITEMS(children.ptr()));
+  });
+}
+
+}  // namespace
+
+void add_callbacks(nb::module_& module) {
+  static PyMethodDef methods[] = {
+      {"flatten", flatten_callback<false>, METH_O, nullptr},
+      {"flatten_with_keys", flatten_callback<true>, METH_O, nullptr},
+      {"unflatten", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(unflatten_callback)),
+       METH_FASTCALL, nullptr},
+      {}};
+  checked(PyModule_AddFunctions(module.ptr(), methods));
+}
+
+}  // namespace sapwood

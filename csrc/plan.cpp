@@ -1,0 +1,333 @@
+#include "plan.h"
+
+#include "boundary.h"
+#include "nodes.h"
+#include "types.h"
+
+namespace sapwood {
+namespace {
+
+// The low bits of a code. The rest is an address or a number of children.
+enum Tag : uintptr_t { kAux, kLeaf, kNone, kTuple, kList, kDict, kForeign, kTagMask = 7 };
+constexpr int kTagBits = 3;
+
+}  // namespace
+
+// A tree's structure in preorder, and its leaves in JAX's order.
+class Outline {
+ public:
+  SmallVector<uintptr_t, 256> codes;
+  Refs<> loose;   // dict keys and other libraries' aux data, which are compared with ==
+  Refs<64> held;  // what `codes` points to
+  Refs<128> leaves;
+  bool has_foreign_nodes = false;
+
+  // False if the tree is cyclic or too deep; the policy then finds out which.
+  bool read(PyObject* tree, bool typed) {
+    typed_ = typed;
+    return within_depth([&] { walk(tree, 0); });
+  }
+
+  // As for the tree `(args, kwargs)`. `kwargs` may be null.
+  bool read_call(PyObject* args, PyObject* kwargs) {
+    typed_ = true;
+    return within_depth([&] {
+      add(2 << kTagBits | kTuple);
+      walk_sequence(args, 1);
+      kwargs ? walk_dict(kwargs, 1) : add(kDict);
+    });
+  }
+
+  uint64_t key() const { return hash_ >> 34; }  // small enough for a one-digit Python int
+
+ private:
+  template <typename Walk>
+  static bool within_depth(Walk walk) {
+    try {
+      walk();
+    } catch (TooDeep&) {
+      return false;
+    }
+    return true;
+  }
+
+  NB_INLINE void add(uintptr_t code) {
+    codes.push_back(code);
+    hash_ = mix(hash_, code);
+  }
+
+  NB_INLINE void add_leaf(PyObject* leaf, bool is_host_scalar) {
+    // The types of host scalars are static or belong to NumPy, so they need no holding.
+    add(kLeaf | (typed_ && is_host_scalar ? address_of(Py_TYPE(leaf)) : 0));
+    leaves.push_back(leaf);
+  }
+
+  NB_INLINE void walk(PyObject* value, int depth) {
+    PyFloat_CheckExact(value) ? add_leaf(value, true) : walk_other(value, depth);
+  }
+
+  template <typename Items>
+  NB_INLINE void walk_all(const Items& items, int depth) {
+    if (depth > policy.max_depth + 1) throw TooDeep();  // a call's arguments are two levels down
+    for (PyObject* item : items) walk(item, depth + 1);
+  }
+
+  void walk_other(PyObject* value, int depth) {
+    PyTypeObject* type = Py_TYPE(value);
+    if (type == &PyTuple_Type || type == &PyList_Type) return walk_sequence(value, depth);
+    if (type == &PyDict_Type) return walk_dict(value, depth);
+    if (value == Py_None) return add(kNone);
+    if (type == &PyLong_Type || type == &PyBool_Type || type == &PyComplex_Type) {
+      return add_leaf(value, true);
+    }
+    TypeInfo info = type_info(value);
+    if (info.node) return walk_node(*info.node, value, depth);
+    if (info.kind == Kind::kNode || info.kind == Kind::kAsk) return walk_foreign(value, depth);
+    add_leaf(value, info.kind == Kind::kNumber);
+  }
+
+  NB_NOINLINE void walk_node(Node& node, PyObject* obj, int depth) {
+    Peeked flat;
+    if (!peek(node, obj, flat)) return walk_node_in_full(node, obj, depth);
+    Refs<> children;
+    for (size_t index = 0; index < flat.child_count; ++index)
+      children.push_back(flat.children[index]);
+    add_aux(flat.aux);
+    walk_all(children, depth);
+  }
+
+  NB_NOINLINE void walk_node_in_full(Node& node, PyObject* obj, int depth) {
+    Flattened flat;
+    flatten(node, obj, flat);
+    add_aux(flat.aux);
+    walk_all(flat.children, depth);
+  }
+
+  NB_INLINE void add_aux(const AuxRef& aux) {
+    add(address_of(aux.aux));
+    held.push_back(aux.object.ptr());
+  }
+
+  NB_NOINLINE void walk_sequence(PyObject* sequence, int depth) {
+    Refs<> items;
+    read_sequence(sequence, items);
+    add(items.size() << kTagBits | (PyTuple_CheckExact(sequence) ? kTuple : kList));
+    walk_all(items, depth);
+  }
+
+  NB_NOINLINE void walk_dict(PyObject* dict, int depth) {
+    Refs<> items;
+    if (PyDict_GET_SIZE(dict) > 0) {
+      nb::object keys = checked(PyDict_Keys(dict));
+      checked(PyList_Sort(keys.ptr()));
+      for (nb::handle key : nb::borrow<nb::list>(keys)) {
+        loose.push_back(key.ptr());
+        items.push_back(checked(PyObject_GetItem(dict, key.ptr())).ptr());
+      }
+    }
+    add(items.size() << kTagBits | kDict);
+    walk_all(items, depth);
+  }
+
+  NB_NOINLINE void walk_foreign(PyObject* value, int depth) {
+    nb::object flat = policy.flatten_one_level(nb::handle(value));
+    if (flat.is_none()) return add_leaf(value, false);
+    Refs<> items;
+    for (nb::handle child : flat[0]) items.push_back(child.ptr());
+    has_foreign_nodes = true;
+    add(items.size() << kTagBits | kForeign);
+    add(address_of(Py_TYPE(value)));
+    held.push_back(nb::handle(value).type().ptr());
+    loose.push_back(nb::object(flat[1]).ptr());
+    walk_all(items, depth);
+  }
+
+  bool typed_ = false;
+  uint64_t hash_ = 0;
+};
+
+namespace {
+
+// Reads an outline that has no foreign nodes back into a tree.
+struct Builder {
+  const uintptr_t* code;
+  PyObject* const* key;
+  PyObject* const* leaf;
+
+  NB_INLINE void build_all(size_t count, Refs<>& items) {
+    while (count--) {
+      if ((*code & kTagMask) == kLeaf) {
+        ++code;
+        items.push_back(*leaf++);
+      } else {
+        items.push_back(build_node().ptr());
+      }
+    }
+  }
+
+  nb::object build_node() {
+    uintptr_t word = *code++;
+    size_t count = word >> kTagBits;
+    Refs<> items;
+    switch (word & kTagMask) {
+      case kAux: {
+        const Aux& aux = *reinterpret_cast<const Aux*>(word);
+        build_all(aux.child_count, items);
+        return unflatten(aux, items.begin());
+      }
+      case kTuple:
+        build_all(count, items);
+        return tuple_of(items);
+      case kList:
+        build_all(count, items);
+        return checked(PySequence_List(tuple_of(items).ptr()));
+      case kDict: {
+        PyObject* const* keys = std::exchange(key, key + count);
+        build_all(count, items);
+        nb::dict dict;
+        for (PyObject* item : items) checked(PyDict_SetItem(dict.ptr(), *keys++, item));
+        return dict;
+      }
+      default:
+        return nb::none();
+    }
+  }
+};
+
+}  // namespace
+
+Plan::Plan(nb::handle tree, std::optional<bool> x64, nb::handle buffers, nb::handle passed,
+           nb::object treedef, nb::object payload)
+    : x64_(x64), treedef_(treedef), payload_(payload) {
+  Outline outline;
+  if (!outline.read(tree.ptr(), x64.has_value()))
+    throw nb::value_error("sapwood: internal error: too deep");
+  key_ = outline.key();
+  codes_.assign(outline.codes.begin(), outline.codes.end());
+  loose_ = tuple_of(outline.loose);
+  held_ = tuple_of(outline.held);
+  leaf_count_ = outline.leaves.size();
+  has_foreign_nodes_ = outline.has_foreign_nodes;
+  for (nb::handle buffer : buffers) buffers_.emplace_back(buffer, leaf_count_);
+  for (nb::handle index : passed) {
+    passed_.push_back(nb::cast<size_t>(index));
+    if (passed_.back() >= leaf_count_)
+      throw nb::index_error("sapwood: internal error: no such leaf");
+  }
+}
+
+int Plan::traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  if (!nb::inst_ready(self)) return 0;
+  Plan* plan = nb::inst_ptr<Plan>(self);
+  Py_VISIT(plan->loose_.ptr());
+  Py_VISIT(plan->held_.ptr());
+  Py_VISIT(plan->treedef_.ptr());
+  Py_VISIT(plan->payload_.ptr());
+  return 0;
+}
+
+bool Plan::matches(const Outline& outline) const {
+  if (!std::equal(codes_.begin(), codes_.end(), outline.codes.begin(), outline.codes.end())) {
+    return false;
+  }
+  PyObject* const* mine = PySequence_Fast_ITEMS(loose_.ptr());  // as many, since the codes agree
+  for (PyObject* theirs : outline.loose) {
+    if (!checked(PyObject_RichCompareBool(*mine++, theirs, Py_EQ))) return false;
+  }
+  return true;
+}
+
+bool Plan::route(const Outline& outline, Refs<128>& flat) const {
+  for (const ScalarBuffer& buffer : buffers_) {
+    nb::object vector = buffer.fill(outline.leaves.begin(), x64_.has_value());
+    if (!vector) return false;
+    flat.push_back(vector.ptr());
+  }
+  for (size_t index : passed_) flat.push_back(outline.leaves[index]);
+  return true;
+}
+
+nb::object Plan::gathered(const Outline& outline) const {
+  Refs<128> flat;
+  return route(outline, flat) ? tuple_of(flat) : nb::none();
+}
+
+nb::object Plan::leaves(nb::handle tree) const {
+  Outline outline;
+  if (!outline.read(tree.ptr(), x64_.has_value()) || !matches(outline)) return nb::none();
+  return checked(PySequence_List(tuple_of(outline.leaves).ptr()));
+}
+
+nb::object Plan::gather(nb::handle tree) const {
+  Outline outline;
+  if (!outline.read(tree.ptr(), x64_.has_value()) || !matches(outline)) return nb::none();
+  return gathered(outline);
+}
+
+nb::object Plan::rebuild(nb::list leaves) const {
+  Refs<128> items;
+  read_sequence(leaves.ptr(), items);
+  if (has_foreign_nodes_ || items.size() != leaf_count_) return treedef_.attr("unflatten")(leaves);
+  Refs<> root;
+  Builder{codes_.data(), PySequence_Fast_ITEMS(loose_.ptr()), items.begin()}.build_all(1, root);
+  return nb::borrow(root[0]);
+}
+
+nb::object Plan::find(nb::handle plans, const Outline& outline) {
+  nb::object rivals = find_in_dict(plans, nb::int_(outline.key()));
+  if (!rivals) return {};
+  for (nb::handle rival : nb::cast<nb::tuple>(rivals)) {
+    const Plan& plan = nb::cast<const Plan&>(rival);
+    if (!plan.matches(outline)) continue;
+    if (plan.buffers_.empty() ||
+        plan.x64_ == nb::cast<bool>(policy.config.attr("jax_enable_x64"))) {
+      return nb::borrow(rival);
+    }
+  }
+  return {};
+}
+
+nb::object Plan::dispatch(nb::dict plans, nb::handle tree) {
+  Outline outline;
+  nb::object found = outline.read(tree.ptr(), true) ? find(plans, outline) : nb::object();
+  if (!found) return nb::none();
+  const Plan& plan = *nb::inst_ptr<Plan>(found);
+  return nb::make_tuple(plan.payload_, plan.gathered(outline));
+}
+
+// Null if there is no plan for these arguments, or they do not fit it.
+nb::object Caller::call_planned(nb::handle args, nb::handle kwargs) const {
+  Outline outline;
+  if (!PyDict_Check(plans_.ptr()) || !outline.read_call(args.ptr(), kwargs.ptr())) return {};
+  nb::object found = Plan::find(plans_, outline);
+  if (!found) return {};
+  const Plan& plan = *nb::inst_ptr<Plan>(found);
+  Refs<128> flat;
+  if (!plan.route(outline, flat)) return {};
+  return checked(PyObject_Vectorcall(plan.payload_.ptr(), flat.begin(), flat.size(), nullptr));
+}
+
+PyObject* Caller::call(PyObject* self, PyObject* args, PyObject* kwargs) {
+  return at_boundary([&] {
+    nb::handle caller = self;
+    auto keywords = [&] { return kwargs ? nb::borrow<nb::dict>(kwargs) : nb::dict(); };
+    try {
+      nb::object result = nb::inst_ready(caller)
+                              ? nb::inst_ptr<Caller>(caller)->call_planned(args, kwargs)
+                              : nb::object();
+      return result ? result : caller.attr("_call_in_full")(nb::handle(args), keywords());
+    } catch (nb::python_error& error) {
+      caller.attr("_explain")(error.value(), nb::handle(args), keywords());
+      throw;
+    }
+  });
+}
+
+int Caller::traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  if (nb::inst_ready(self)) Py_VISIT(nb::inst_ptr<Caller>(self)->plans_.ptr());
+  return 0;
+}
+
+}  // namespace sapwood

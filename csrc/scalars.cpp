@@ -1,0 +1,105 @@
+#include "scalars.h"
+
+#include <complex>
+#include <limits>
+#include <type_traits>
+
+#include "types.h"
+
+namespace sapwood {
+namespace {
+
+// Each `convert` returns false, perhaps with an error set, for a value that does not fit.
+
+template <typename T>
+NB_INLINE std::enable_if_t<std::is_floating_point_v<T>, bool> convert(PyObject* value, T& out) {
+  bool is_float = PyFloat_CheckExact(value);
+  double number = is_float ? PyFloat_AS_DOUBLE(value) : PyFloat_AsDouble(value);
+  out = static_cast<T>(number);
+  return is_float || number != -1.0 || !PyErr_Occurred();
+}
+
+template <typename T>
+std::enable_if_t<std::is_integral_v<T>, bool> convert(PyObject* value, T& out) {
+  long long number = PyLong_AsLongLong(value);
+  out = static_cast<T>(number);
+  return out == number && (number != -1 || !PyErr_Occurred());
+}
+
+bool convert(PyObject* value, bool& out) {
+  int truth = PyObject_IsTrue(value);
+  out = truth > 0;
+  return truth >= 0;
+}
+
+template <typename T>
+bool convert(PyObject* value, std::complex<T>& out) {
+  Py_complex number = PyComplex_AsCComplex(value);
+  out = {static_cast<T>(number.real), static_cast<T>(number.imag)};
+  return !PyErr_Occurred();
+}
+
+// A Python float or int, or NumPy's float64.
+NB_INLINE bool is_plain_real(PyObject* value) {
+  return PyFloat_CheckExact(value) || PyLong_CheckExact(value) ||
+         (PyFloat_Check(value) && type_info(value).kind == Kind::kNumber);
+}
+
+}  // namespace
+
+template <typename T>
+bool ScalarBuffer::write_all(const std::vector<Route>& routes, PyObject* const* leaves,
+                             void* memory) {
+  for (const Route& route : routes) {
+    if (!convert(leaves[route.leaf], static_cast<T*>(memory)[route.offset])) return false;
+  }
+  return true;
+}
+
+ScalarBuffer::ScalarBuffer(nb::handle description, size_t leaf_count)
+    : dtype_(description[0]), size_(description[1]) {
+  nb::object leaves = description[2], offsets = description[3];
+  for (size_t index = 0; index < nb::len(leaves); ++index) {
+    Route route{nb::cast<size_t>(leaves[index]), nb::cast<size_t>(offsets[index])};
+    if (route.leaf >= leaf_count || route.offset >= nb::cast<size_t>(size_)) {
+      throw nb::index_error("sapwood: internal error: route out of range");
+    }
+    routes_.push_back(route);
+  }
+  const std::pair<const char*, Writer> writers[] = {
+      {"float32", write_all<float>},
+      {"float64", write_all<double>},
+      {"int32", write_all<int32_t>},
+      {"int64", write_all<int64_t>},
+      {"bool", write_all<bool>},
+      {"complex64", write_all<std::complex<float>>},
+      {"complex128", write_all<std::complex<double>>}};
+  nb::object name = dtype_.attr("name");
+  for (const auto& [known, writer] : writers) {
+    if (name.equal(nb::str(known))) {
+      write_ = writer;
+      return;
+    }
+  }
+  throw nb::type_error("sapwood: internal error: unsupported buffer dtype");
+}
+
+nb::object ScalarBuffer::fill(PyObject* const* leaves, bool types_are_known) const {
+  if (!types_are_known) {
+    for (const Route& route : routes_) {
+      if (!is_plain_real(leaves[route.leaf])) return {};
+    }
+  }
+  // A new vector each time: JAX may read it, without a copy, after the call has returned.
+  nb::object vector = policy.empty(size_, dtype_);
+  Py_buffer view;
+  checked(PyObject_GetBuffer(vector.ptr(), &view, PyBUF_WRITABLE));
+  bool fits = write_(routes_, leaves, view.buf);
+  PyBuffer_Release(&view);
+  if (fits) return vector;
+  if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_OverflowError)) nb::raise_python_error();
+  PyErr_Clear();
+  return {};
+}
+
+}  // namespace sapwood

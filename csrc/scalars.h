@@ -1,0 +1,32 @@
+// Copies host scalars into a new NumPy vector.
+#pragma once
+
+#include <vector>
+
+#include "refs.h"
+
+namespace sapwood {
+
+// `sapwood._backend.interface.Buffer`, unboxed.
+class ScalarBuffer {
+ public:
+  ScalarBuffer(nb::handle description, size_t leaf_count);
+
+  // Null if a leaf is no host scalar of a fitting type, or an int overflows.
+  nb::object fill(PyObject* const* leaves, bool types_are_known) const;
+
+ private:
+  struct Route {
+    size_t leaf, offset;
+  };
+  using Writer = bool (*)(const std::vector<Route>&, PyObject* const*, void*);
+
+  template <typename T>
+  static bool write_all(const std::vector<Route>& routes, PyObject* const* leaves, void* memory);
+
+  nb::object dtype_, size_;
+  std::vector<Route> routes_;
+  Writer write_;
+};
+
+}  // namespace sapwood

@@ -1,0 +1,165 @@
+// Static values as a flat run of tokens, which is equal exactly when the values are the same.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "types.h"
+
+namespace sapwood {
+
+inline bool is_hashed_atom(PyTypeObject* type) {
+  return type == &PyUnicode_Type || type == &PyLong_Type || type == &PyBytes_Type;
+}
+
+// Tells 0.0 from -0.0, and makes all NaNs one.
+inline uint64_t float_bits(PyObject* number) {
+  double value = PyFloat_AS_DOUBLE(number);
+  uint64_t bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  return std::isnan(value) ? ~uint64_t{0} : bits;
+}
+
+// False if the value is no atom. Hashing and comparing atoms runs no Python code, and cannot fail.
+NB_INLINE bool hash_atom(PyObject* value, uint64_t& hash) {
+  PyTypeObject* type = Py_TYPE(value);
+#if !defined(Py_GIL_DISABLED)
+  if (type == &PyUnicode_Type && reinterpret_cast<PyASCIIObject*>(value)->hash != -1) {
+    hash = reinterpret_cast<PyASCIIObject*>(value)->hash;
+    return true;
+  }
+#endif
+#if PY_VERSION_HEX >= 0x030C0000
+  auto* integer = reinterpret_cast<PyLongObject*>(value);
+  if (type == &PyLong_Type && PyUnstable_Long_IsCompact(integer)) {
+    hash = PyUnstable_Long_CompactValue(integer);
+    return true;
+  }
+#endif
+  if (is_hashed_atom(type)) {
+    hash = type->tp_hash(value);
+  } else if (type == &PyBool_Type || value == Py_None) {
+    hash = address_of(value);
+  } else if (type == &PyFloat_Type) {
+    hash = float_bits(value);
+  } else {
+    return false;
+  }
+  return true;
+}
+
+// For an atom and any other object.
+inline bool same_atom(PyObject* atom, PyObject* other) {
+  PyTypeObject* type = Py_TYPE(atom);
+  if (type != Py_TYPE(other)) return false;
+  if (type == &PyFloat_Type) return float_bits(atom) == float_bits(other);
+  return is_hashed_atom(type) && nb::steal(type->tp_richcompare(atom, other, Py_EQ)).is(Py_True);
+}
+
+// A token is an atom, an object compared by identity, a bracket, or, for every other value, the
+// tuple that the policy makes its key. Tuples are taken apart, so a tuple token is always a key.
+class Tokens {
+ public:
+  static inline PyObject *open_tuple, *open_list, *open_dict, *close;
+
+  explicit Tokens(const void* layout) : hash_(address_of(layout)) {}
+
+  NB_INLINE void add_marker(PyObject* marker) { push(marker, address_of(marker)); }
+  NB_INLINE void add_child() { items_.push_back(policy.child.ptr()); }
+
+  NB_INLINE void add(PyObject* value, bool strict, const Site& site) {
+    if (add_atom(value)) return;
+    naming_depth_errors(site, value, [&] { add_other(value, strict, site, 0); });
+  }
+
+  uint64_t hash() const { return hash_; }
+  nb::object to_tuple() const { return tuple_of(items_); }
+
+  // Whether keeping the tokens alive would hold on to nothing large, and to no object of a user's.
+  bool are_small_atoms() const {
+    constexpr size_t kMostTokens = 64, kLongestText = 256;
+    return only_atoms_ && items_.size() <= kMostTokens &&
+           std::none_of(items_.begin(), items_.end(), [](PyObject* item) {
+             return (PyUnicode_Check(item) || PyBytes_Check(item)) &&
+                    static_cast<size_t>(PyObject_Length(item)) > kLongestText;
+           });
+  }
+
+  // May run a user's `__eq__`.
+  NB_INLINE bool equal(nb::handle tuple) const {
+    if (static_cast<size_t>(PyTuple_GET_SIZE(tuple.ptr())) != items_.size()) return false;
+    for (size_t index = 0; index < items_.size(); ++index) {
+      PyObject* other = PyTuple_GET_ITEM(tuple.ptr(), index);
+      if (items_[index] != other && !same(items_[index], other)) return false;
+    }
+    return true;
+  }
+
+ private:
+  NB_INLINE void push(PyObject* token, uint64_t hash) {
+    items_.push_back(token);
+    hash_ = mix(hash_, hash);
+  }
+
+  void push_hashed(PyObject* token) {
+    Py_hash_t hash = PyObject_Hash(token);
+    if (hash == -1) nb::raise_python_error();
+    push(token, hash);
+  }
+
+  NB_INLINE bool add_atom(PyObject* value) {
+    uint64_t hash;
+    if (!hash_atom(value, hash)) return false;
+    push(value, hash);
+    return true;
+  }
+
+  void add_other(PyObject* value, bool strict, const Site& site, int depth) {
+    if (depth > policy.max_depth) throw TooDeep();
+    PyTypeObject* type = Py_TYPE(value);
+    if (type == &PyTuple_Type || (!strict && (type == &PyList_Type || type == &PyDict_Type))) {
+      Refs<> items;
+      type == &PyDict_Type ? read_dict(value, items, items) : read_sequence(value, items);
+      add_marker(type == &PyTuple_Type ? open_tuple : type == &PyList_Type ? open_list : open_dict);
+      for (PyObject* item : items) {
+        if (!add_atom(item)) add_other(item, strict, site, depth + 1);
+      }
+      return add_marker(close);
+    }
+    only_atoms_ = false;
+    Kind kind = type_info(value).kind;
+    auto key = [&] {
+      return policy.call("static_key", nb::handle(value), strict, site.cls, site.name, site.owner,
+                         depth);
+    };
+    if (kind != Kind::kIdentity) return push_hashed(kind == Kind::kValue ? value : key().ptr());
+    if (may_hold_a_part(value)) key();  // only to be refused, if need be
+    add_marker(value);
+  }
+
+  // Whether a function closes over something that might belong to a model, which the policy checks.
+  static bool may_hold_a_part(PyObject* value) {
+    PyObject* cells = PyFunction_Check(value) ? PyFunction_GET_CLOSURE(value) : nullptr;
+    for (Py_ssize_t index = 0; cells && index < PyTuple_GET_SIZE(cells); ++index) {
+      nb::object held = nb::steal(PyCell_Get(PyTuple_GET_ITEM(cells, index)));
+      PyTypeObject* type = held ? Py_TYPE(held.ptr()) : nullptr;
+      if (type && (type == &PyList_Type || type == &PyDict_Type || find_node(type))) return true;
+    }
+    return false;
+  }
+
+  // For tokens that are not one object.
+  static bool same(PyObject* first, PyObject* second) {
+    PyTypeObject* type = Py_TYPE(first);
+    if (type != Py_TYPE(second)) return false;
+    if (type == &PyFloat_Type || is_hashed_atom(type)) return same_atom(first, second);
+    bool by_value = type == &PyTuple_Type || type_info(first).kind == Kind::kValue;
+    return by_value && checked(PyObject_RichCompareBool(first, second, Py_EQ));
+  }
+
+  Refs<> items_;
+  uint64_t hash_;
+  bool only_atoms_ = true;
+};
+
+}  // namespace sapwood
