@@ -1,0 +1,107 @@
+"""Facts about where a class keeps its instances' state."""
+
+import copy
+import enum
+import os
+import struct
+import sys
+import types
+from typing import Any
+
+_POINTER = struct.calcsize("P")
+_HEAP_TYPE = 1 << 9
+_NUMERIC_PACKAGES = frozenset({"jax", "jaxlib", "ml_dtypes", "numpy"})
+_STDLIB_FOLDER = os.path.dirname(enum.__file__)
+
+
+def find_in_mro(cls: type, name: object, default: Any = None) -> Any:
+    """A class attribute as it was written, with no descriptor run."""
+    for base in cls.__mro__:
+        if name in vars(base):
+            return vars(base)[name]  # type: ignore[index]
+    return default
+
+
+def compares_by_identity(cls: type) -> bool:
+    return find_in_mro(cls, "__eq__") is vars(object)["__eq__"]
+
+
+def is_cached(cls: type, name: object) -> bool:
+    """Whether the attribute is a `cached_property`, or another library's copy of one."""
+    kinds = type(find_in_mro(cls, name)).__mro__
+    return any(kind.__name__.replace("_", "").lower() == "cachedproperty" for kind in kinds)
+
+
+def dict_descriptor(cls: type) -> Any:
+    """What gives an instance's real `__dict__`, even where a property hides it; or None."""
+    for base in cls.__mro__:
+        found = vars(base).get("__dict__")
+        if isinstance(found, types.GetSetDescriptorType | types.MemberDescriptorType):
+            return found
+    return None
+
+
+def slot_descriptors(cls: type) -> tuple[Any, ...]:
+    """The descriptor of every slot, those of base classes first."""
+    return tuple(
+        found
+        for base in reversed(cls.__mro__)
+        if "__slots__" in vars(base)
+        for found in vars(base).values()
+        if isinstance(found, types.MemberDescriptorType) and found.__objclass__ is base
+    )
+
+
+def has_c_state(cls: type) -> bool:
+    """Whether an instance holds more than slots and a `__dict__`, as a list subclass does."""
+    if cls.__itemsize__ or any(not base.__flags__ & _HEAP_TYPE for base in cls.__mro__[:-1]):
+        return True
+    pointers = len(slot_descriptors(cls)) + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)
+    return cls.__basicsize__ > object.__basicsize__ + pointers * _POINTER
+
+
+def is_library_class(cls: type) -> bool:
+    """Whether the standard library, NumPy or JAX defines the class."""
+    name = str(cls.__module__)
+    package = name.partition(".")[0]
+    if package in _NUMERIC_PACKAGES:
+        return True
+    if package not in sys.stdlib_module_names:
+        return False
+    module = sys.modules.get(name)
+    file = getattr(module, "__file__", None) or _STDLIB_FOLDER
+    if not file.startswith(_STDLIB_FOLDER) or "site-packages" in file[len(_STDLIB_FOLDER) :]:
+        return False  # a user's own `profile.py`
+    # A class made by `types.new_class` or `exec` names a module that does not hold it.
+    return has_c_state(cls) or hasattr(module, cls.__qualname__.partition(".")[0])
+
+
+def stored_attributes(obj: object) -> dict[Any, Any]:
+    """A copy of what the instance stores, slots first, read without running its code."""
+    found = {}
+    for slot in slot_descriptors(type(obj)):
+        try:
+            found[slot.__name__] = slot.__get__(obj)
+        except AttributeError:
+            continue
+    descriptor = dict_descriptor(type(obj))
+    return found | descriptor.__get__(obj) if descriptor else found
+
+
+def store(obj: object, name: Any, value: object) -> None:
+    """Write an attribute where the instance keeps it, without running its code."""
+    slot = find_in_mro(type(obj), name)
+    if isinstance(slot, types.MemberDescriptorType):
+        slot.__set__(obj, value)
+    else:
+        dict_descriptor(type(obj)).__get__(obj)[name] = value
+
+
+def shallow_copy(obj: Any) -> Any:
+    """A copy made without the instance's own hooks, which may fail or return the original."""
+    if has_c_state(type(obj)):
+        return copy.copy(obj)
+    twin = object.__new__(type(obj))
+    for name, value in stored_attributes(obj).items():
+        store(twin, name, value)
+    return twin

@@ -1,0 +1,276 @@
+"""What it means for two static values to be the same, and which values are refused."""
+
+import collections
+import contextlib
+import copy
+import dataclasses
+import functools
+import math
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from sapwood import _compat
+from sapwood._backend import classes, values
+from sapwood._backend.interface import MAX_DEPTH, Found, Kind
+from sapwood._errors import StaticValueError, type_name
+from sapwood._steps import attribute
+
+_MAPPINGS = (dict, types.MappingProxyType, collections.ChainMap)
+_COLLECTIONS = (tuple, list, set, frozenset, collections.deque)
+
+
+class _Same:
+    """Compares by identity, and keeps the address from being reused."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value) >> 4
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Same and self.value is other.value
+
+
+class _Equal(_Same):
+    """Compares with the value's own `__eq__`, which sees only values of its type."""
+
+    __slots__ = ("hash",)
+
+    def __init__(self, value: object) -> None:
+        self.value, self.hash = value, hash(value)
+
+    def __hash__(self) -> int:
+        return self.hash
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not _Equal or type(other.value) is not type(self.value):
+            return False
+        return self.value is other.value or bool(self.value == other.value)
+
+
+def _float_key(number: Any) -> object:
+    return "nan" if number != number else (number, math.copysign(1.0, number))
+
+
+def is_hashable(value: object) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+class _Keyer:
+    """Makes the key of one attribute's value."""
+
+    def __init__(self, owner: object, cls: type, name: object) -> None:
+        self.owner, self.cls, self.name = owner, cls, name
+        self.open: list[int] = []
+
+    def refuse(self, found: str, fix: str) -> StaticValueError:
+        return StaticValueError(
+            f"{attribute(self.cls, self.name)} is static, but holds {found}. {fix}"
+        )
+
+    def refuse_owner(self) -> StaticValueError:
+        return self.refuse(
+            f"a method, closure or other reference that leads back to its own "
+            f"{self.cls.__name__}, or to a part of it",
+            "After a transform it would still read the old values, and gradients would be wrong. "
+            "Store a plain function that takes the instance, or make the attribute transient.",
+        )
+
+    def key(self, value: Any, strict: bool, depth: int) -> tuple[Any, ...]:
+        cls = type(value)
+        if cls in values.ATOMS:
+            return cls, value
+        if cls is float:
+            return cls, _float_key(value)
+        if cls is complex:
+            return cls, _float_key(value.real), _float_key(value.imag)
+        if depth > MAX_DEPTH:
+            raise values.TooDeep
+        if cls is tuple or (not strict and cls in (list, dict)):
+            return cls, self.contents(value, strict, depth)
+        if value is self.owner:
+            raise self.refuse_owner()
+        if values.is_array(value):
+            found = "a traced value" if isinstance(value, _compat.Tracer) else "an array"
+            raise self.refuse(
+                f"{found} ({type_name(value)})",
+                "Arrays are data: let the attribute be traced, or store a tuple of Python numbers. "
+                "For a function that carries arrays, use jax.tree_util.Partial.",
+            )
+        if id(value) in self.open:
+            return (_Same(value),)
+        self.open.append(id(value))
+        try:
+            return self.object_key(value, strict, depth)
+        finally:
+            self.open.pop()
+
+    def object_key(self, value: Any, strict: bool, depth: int) -> tuple[Any, ...]:
+        cls = type(value)
+        if cls is types.FunctionType:
+            self.refuse_own_parts(_closed_over(value))
+        if values.kind_of(value) is Kind.IDENTITY:
+            return (_Same(value),)
+        if cls is types.MethodType:
+            return cls, _Same(value.__func__), self.receiver_key(value.__self__, depth)
+        if cls is functools.partial:
+            self.refuse_own_parts([value.func, *value.args, *value.keywords.values()])
+            return cls, self.key((value.func, value.args, value.keywords), False, depth + 1)
+        if isinstance(value, float | np.floating):
+            return cls, _float_key(value)
+        if isinstance(value, complex | np.complexfloating):
+            return cls, _float_key(value.real), _float_key(value.imag)
+        # Contents first: an array inside is the likeliest reason for being unhashable.
+        inside = None if values.Newcomers.is_opaque(cls) else self.contents(value, False, depth)
+        hashable = is_hashable(value)
+        if strict and not hashable:
+            raise self.refuse(
+                f"a {type_name(value)}, which is not hashable",
+                "Use a tuple, a frozenset or another hashable value, or let the field be traced.",
+            )
+        if inside is not None and _is_only_its_contents(value, hashable):
+            return cls, inside
+        return cls, _Equal(value) if hashable else _Same(value), inside
+
+    def refuse_own_parts(self, captured: Iterable[object]) -> None:
+        """A callable would go on reading the original of any part of its owner that it holds."""
+        suspects = {
+            id(each)
+            for each in captured
+            if type(each) in values.declared or type(each) in (list, dict)
+        }
+        if suspects and not suspects.isdisjoint(_traced_parts(self.owner)):
+            raise self.refuse_owner()
+
+    def receiver_key(self, receiver: object, depth: int) -> object:
+        self.refuse_own_parts([receiver])
+        if type(receiver) not in values.declared:
+            return _Same(receiver)
+        if any(values.scan(part, False) & Found.TRACED for part in _traced_values(receiver)):
+            raise self.refuse(
+                f"a method of a {type_name(receiver)} that has parameters",
+                "Gradients would not reach them. Store that part itself, or "
+                f"jax.tree_util.Partial({type_name(receiver)}.method, part), as a traced value.",
+            )
+        return self.key(receiver, False, depth + 1)
+
+    def contents(self, value: Any, strict: bool, depth: int) -> object:
+        """The key of what a container or record holds; None for any other object."""
+        parts = _parts(value)
+        if parts is None:
+            return None
+        keys = [self.key(part, strict, depth + 1) for part in tuple(parts)]
+        return frozenset(keys) if isinstance(value, set | frozenset) else tuple(keys)
+
+
+def _closed_over(function: Any) -> Iterator[object]:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # not yet assigned
+            yield cell.cell_contents
+
+
+def _traced_values(obj: object) -> list[Any]:
+    spec = values.declared[type(obj)]
+    return [value for name, value in spec.kept(obj).items() if spec.may_be_child(name)]
+
+
+def _traced_parts(owner: object) -> set[int]:
+    """The ids of the owner, and of the parts and containers below it that hold parameters."""
+    found, pending = set(), [owner]
+    while pending:
+        part = pending.pop()
+        if id(part) in found:
+            continue
+        if type(part) in values.declared:
+            found.add(id(part))
+            pending += _traced_values(part)
+        elif (items := values.container_items(part)) and values.scan(part, False) & Found.TRACED:
+            found.add(id(part))
+            pending += items
+    return found
+
+
+def _parts(value: Any) -> Iterable[Any] | None:
+    """What is inside an object whose inside is no secret."""
+    cls = type(value)
+    if cls in values.declared:
+        return values.declared[cls].kept(value).items()
+    if isinstance(value, _MAPPINGS):
+        parts = [part for item in value.items() for part in item]
+        return [getattr(value, "default_factory", None), *parts]
+    if isinstance(value, _COLLECTIONS):
+        return value
+    if dataclasses.is_dataclass(value):
+        stored = classes.stored_attributes(value).items()
+        return [item for item in stored if not classes.is_cached(cls, item[0])]
+    if cls is types.SimpleNamespace or _is_slotted_record(cls):
+        return classes.stored_attributes(value).items()
+    flat = _compat.flatten_one_level(value)
+    return None if flat is None else flat[0]
+
+
+def _is_slotted_record(cls: type) -> bool:
+    """A user's class with only slots, unless it says itself which instances are the same."""
+    if classes.dict_descriptor(cls) or classes.is_library_class(cls):
+        return False
+    is_generated = hasattr(cls, "__attrs_attrs__") or classes.find_in_mro(cls, "__hash__") is None
+    return bool(classes.slot_descriptors(cls)) and (
+        is_generated or classes.compares_by_identity(cls)
+    )
+
+
+def _is_only_its_contents(value: Any, hashable: bool) -> bool:
+    """Whether any object with the same contents may stand in: it is immutable, or is copied."""
+    if type(value) in (set, frozenset) or values.container_items(value) is not None:
+        return True
+    options = getattr(type(value), "__dataclass_params__", None)
+    return bool(hashable and options and options.frozen and options.eq)
+
+
+_NO_OWNER = object()
+
+
+def static_key(
+    value: Any, strict: bool, cls: type, name: object, owner: object = _NO_OWNER, depth: int = 0
+) -> tuple[Any, ...]:
+    """A hashable key that is equal exactly when the values are the same to a compiled function."""
+    return _Keyer(owner, cls, name).key(value, strict, depth)
+
+
+def same_static(first: object, second: object) -> bool:
+    """Whether both can be static, and are the same there."""
+    try:
+        return static_key(first, False, object, "") == static_key(second, False, object, "")
+    except (StaticValueError, values.TooDeep):
+        return False
+
+
+def snapshot(value: Any, depth: int = 0) -> Any:
+    """A copy that later edits of lists, dicts and sets cannot reach; `value` if it has none."""
+    cls = type(value)
+    if cls is set:
+        return set(value)
+    items = values.container_items(value)
+    if items is None:
+        return value
+    if depth > MAX_DEPTH:
+        raise values.TooDeep
+    copies = [snapshot(item, depth + 1) for item in tuple(items)]
+    if cls is list:
+        return copies
+    if isinstance(value, dict):
+        twin = copy.copy(value)
+        twin.update(zip(value, copies, strict=True))
+        return twin
+    unchanged = all(new is old for new, old in zip(copies, value, strict=True))
+    return value if unchanged else tuple.__new__(cls, copies)

@@ -1,0 +1,56 @@
+"""Everything that differs between the supported JAX versions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+Tracer = jax.core.Tracer
+
+ARRAY_TYPES: tuple[type, ...] = (jax.Array, Tracer, np.ndarray)
+"""Values with contents. Array references joined JAX after 0.6.2."""
+if isinstance(getattr(jax, "Ref", None), type):
+    ARRAY_TYPES += (jax.Ref,)
+
+_registry: Any = jax.tree_util.default_registry
+
+# The one-level functions in `jax.tree_util` are newer, and raise for a leaf.
+flatten_one_level: Callable[[Any], tuple[Any, Any] | None] = _registry.flatten_one_level
+structure: Callable[..., Any] = jax.tree.structure  # JAX's own annotation does not resolve
+
+
+def flatten_one_level_with_keys(value: Any) -> tuple[Any, Any] | None:
+    flat: tuple[Any, Any] | None = _registry.flatten_one_level_with_keys(value)
+    if flat is not None and isinstance(value, tuple) and flat[1] is type(value):
+        # JAX 0.6.2 gives every field of a namedtuple the first one's name.
+        keys = map(jax.tree_util.GetAttrKey, value._fields)  # type: ignore[attr-defined]
+        return list(zip(keys, value, strict=True)), flat[1]
+    return flat
+
+
+def is_node(value: object) -> bool:
+    """Whether JAX would look inside `value`. Unlike `is_tree_node`, this works on 0.6.2."""
+    return not jax.tree_util.all_leaves([value])
+
+
+def is_node_class(cls: type) -> bool:
+    """As `is_node`, for a class that keeps no state in C."""
+    if hasattr(jax.tree_util, "is_tree_node"):
+        return jax.tree_util.is_tree_node(cls)
+    try:
+        return is_node(object.__new__(cls))
+    except TypeError:  # abstract
+        return False
+
+
+def under_trace() -> bool:
+    """Whether a transform is running in this thread."""
+    from jax.extend import core  # too slow to import with the package
+
+    state = (
+        getattr(core, "get_opaque_trace_state", None) or vars(jax.core)["get_opaque_trace_state"]
+    )
+    with jax.core.eval_context():
+        outside = state()
+    return bool(state() != outside)

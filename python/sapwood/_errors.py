@@ -1,0 +1,94 @@
+"""The exceptions, and the few helpers that all messages share."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable
+
+
+class SapwoodError(Exception):
+    """Base of every error that sapwood raises."""
+
+    __module__ = "sapwood"
+
+
+class DeclarationError(SapwoodError, TypeError):
+    """A class or function cannot be used in the way that was asked."""
+
+    __module__ = "sapwood"
+
+
+class OptionError(SapwoodError, ValueError):
+    """A name or option is unknown, reserved, or contradicts an earlier one."""
+
+    __module__ = "sapwood"
+
+
+class StaticValueError(SapwoodError, TypeError):
+    """A static attribute holds a value that cannot safely be static."""
+
+    __module__ = "sapwood"
+
+
+class LeafError(SapwoodError, TypeError):
+    """A leaf is of a type that the operation cannot use."""
+
+    __module__ = "sapwood"
+
+
+class PathError(SapwoodError, ValueError, LookupError):
+    """A path or pattern is malformed, or matches nothing."""
+
+    __module__ = "sapwood"
+
+
+class StructureError(SapwoodError, ValueError):
+    """Trees, shapes or axes do not fit together, or a tree is cyclic or too deep."""
+
+    __module__ = "sapwood"
+
+
+class CheckError(SapwoodError, ValueError):
+    """`check` found problems; the message has one line for each."""
+
+    __module__ = "sapwood"
+
+
+class FormatError(SapwoodError, ValueError):
+    """Stored data is damaged, or was written by a later release."""
+
+    __module__ = "sapwood"
+
+
+class SapwoodWarning(UserWarning):
+    """Something works, but probably not as intended."""
+
+    __module__ = "sapwood"
+
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 60
+_BRIEF.maxlevel = 3
+
+
+def brief(value: object) -> str:
+    """A short, one-line repr that survives a broken `__repr__`."""
+    return _BRIEF.repr(value).replace("\n", " ")
+
+
+def type_name(value: object) -> str:
+    return type(value).__name__
+
+
+def nearest(word: str, candidates: Iterable[object]) -> str:
+    """A sentence that offers the likeliest candidates, with a leading space; or nothing."""
+    known = list(dict.fromkeys(map(str, candidates)))
+    close = difflib.get_close_matches(word, known, n=3, cutoff=0.6)
+    if close:
+        return f" Did you mean {' or '.join(map(repr, close))}?"
+    return f" There are: {listing(map(repr, known))}." if known else ""
+
+
+def listing(items: Iterable[str], most: int = 6) -> str:
+    words = list(items)
+    rest = f" and {len(words) - most} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + rest

@@ -1,0 +1,58 @@
+"""How one step of a path is written."""
+
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
+
+QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+BARE = rf"""(?:[^\[\]'"]|{QUOTED})+"""
+"""What may stand between a step's brackets."""
+
+_NUMERAL = re.compile(r"0|[1-9][0-9]*")
+_READS_AS_ITSELF = re.compile(rf"""(?![\s'"]|\*|-?[0-9]+$|<['"]){BARE}(?<!\s)""")
+
+
+class Label(NamedTuple):
+    """A key that is neither a string nor an int, known by how it prints."""
+
+    text: str
+
+
+Name = str | int | Label
+
+
+class Step(NamedTuple):
+    name: Name
+    text: str
+
+
+def step_for_key(key: Any) -> Step:
+    """The step for one of JAX's key entries."""
+    if isinstance(key, GetAttrKey):
+        # Containers that keep their items in attributes number them: print those as items.
+        return Step(key.name, f"[{key.name}]") if _NUMERAL.fullmatch(key.name) else step(key.name)
+    if isinstance(key, SequenceKey):
+        return step(key.idx)
+    return step(key.key if isinstance(key, DictKey | FlattenedIndexKey) else key)
+
+
+def step(name: object) -> Step:
+    """The step for an attribute name, an index or a mapping's key."""
+    if type(name) is int:
+        return Step(name, f"[{name}]")
+    if isinstance(name, str):
+        text = str.__str__(name)
+        return Step(text, f".{text}" if text.isidentifier() else f"[{text!r}]")
+    text = repr(name)
+    return Step(Label(text), f"[{text}]" if _READS_AS_ITSELF.fullmatch(text) else f"[<{text!r}>]")
+
+
+def join(steps: Iterable[Step]) -> str:
+    return "".join(each.text for each in steps).removeprefix(".")
+
+
+def attribute(cls: type, name: object) -> str:
+    """`Class.name`, as messages write it."""
+    return cls.__name__ + step(name).text
