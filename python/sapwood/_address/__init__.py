@@ -1,0 +1,1 @@
+"""Reaches any part of a pytree by path."""

@@ -1,0 +1,1 @@
+"""Says what JAX will do with a tree."""
