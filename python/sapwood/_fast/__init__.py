@@ -1,0 +1,1 @@
+"""Passes fewer buffers."""

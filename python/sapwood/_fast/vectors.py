@@ -1,0 +1,175 @@
+"""Moves numbers between leaves and a vector, with NumPy or under a trace."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sapwood._backend.interface import Buffer
+from sapwood._fast.buffers import Piece, cut, weaken
+from sapwood._fast.numbering import Indices, Leaf, Numbering
+
+_FLOAT64 = np.dtype(np.float64)
+
+
+def _compact(positions: Sequence[int] | Indices) -> slice | Indices:
+    """A slice where one will do: it is far cheaper than a gather, to run and to compile."""
+    found = np.asarray(positions, np.intp)
+    is_run = found.size and np.array_equal(found, np.arange(found[0], found[0] + found.size))
+    return slice(int(found[0]), int(found[0]) + found.size) if is_run else found
+
+
+class Source(NamedTuple):
+    """A leaf that gives the vector some of its numbers."""
+
+    at: int
+    leaf: Leaf
+    taken: slice | Indices  # of the leaf's numbers
+    span: slice  # of the vector
+
+
+class Gatherer:
+    """From leaves to the vector."""
+
+    def __init__(self, numbering: Numbering, is_free: np.ndarray[Any, Any]) -> None:
+        self.sources: list[Source] = []
+        self.size = 0
+        for index, leaf in enumerate(numbering.leaves):
+            taken = np.flatnonzero(is_free[numbering.span(index)])
+            if leaf and taken.size:
+                span = slice(self.size, self.size + taken.size)
+                self.sources.append(Source(index, leaf, _compact(taken), span))
+                self.size = span.stop
+        # The backend writes the real scalars as it walks, and hands the other leaves back.
+        scalars = [source for source in self.sources if not source.leaf.real_shape]
+        self.arrays = [source for source in self.sources if source.leaf.real_shape]
+        self.buffer = Buffer(
+            _FLOAT64, self.size, [s.at for s in scalars], [s.span.start for s in scalars]
+        )
+        self.on_device = jax.jit(functools.partial(_concatenate, self.sources, jnp), inline=True)
+
+    def complete(self, vector: Any, arrays: Sequence[Any]) -> bool:
+        """Write ordinary NumPy leaves into the backend's vector; False if one is anything else."""
+        for source, array in zip(self.arrays, arrays, strict=True):
+            is_plain = type(array) is np.ndarray and array.dtype.kind in "fi"
+            if not is_plain or array.shape != source.leaf.shape or source.leaf.is_complex:
+                return False
+            vector[source.span] = array.ravel()[source.taken]
+        return True
+
+    def on_host(self, leaves: Sequence[Any]) -> Any:
+        return _concatenate(self.sources, np, leaves)
+
+
+def _concatenate(sources: list[Source], xp: Any, leaves: Sequence[Any]) -> Any:
+    pairs = zip(sources, leaves, strict=True)
+    chunks = [source.leaf.numbers(value, xp)[..., source.taken] for source, value in pairs]
+    dtypes = [c.dtype if jnp.issubdtype(c.dtype, jnp.floating) else _FLOAT64 for c in chunks]
+    is_wide = xp is np or (_FLOAT64 in dtypes and jax.config.jax_enable_x64)
+    return xp.concatenate(
+        [c.astype(np.float64 if is_wide else np.float32) for c in chunks], axis=-1
+    )
+
+
+class Scatterer:
+    """From the vector to leaves."""
+
+    def __init__(
+        self, numbering: Numbering, is_free: np.ndarray[Any, Any], source: Indices
+    ) -> None:
+        size = int(is_free.sum())
+        changes = is_free | (source != np.arange(numbering.total))
+        rebuilt = [i for i in range(len(numbering.leaves)) if changes[numbering.span(i)].any()]
+        for index in rebuilt:
+            changes[numbering.span(index)] = True
+        # Fixed numbers that a rebuilt leaf needs are appended to the vector.
+        needed = np.setdiff1d(source[changes], np.flatnonzero(is_free))
+        self.constants = _read(numbering, needed)
+        position = np.cumsum(is_free) - 1
+        position[needed] = size + np.arange(needed.size)
+
+        scalars: dict[Leaf, dict[int, int]] = {}
+        arrays: dict[int, tuple[Leaf, slice | Indices]] = {}
+        for index in rebuilt:
+            leaf, positions = numbering.leaves[index], position[source[numbering.span(index)]]
+            assert leaf is not None
+            if leaf.real_shape:
+                arrays[index] = leaf, _compact(positions)
+            else:
+                scalars.setdefault(leaf, {})[index] = int(positions[0])
+        self.scalars = [(leaf, _compact(list(at.values()))) for leaf, at in scalars.items()]
+        self.arrays = list(arrays.values())
+        kept = sorted(set(range(len(numbering.leaves))).difference(rebuilt))
+        self.kept = [numbering.parts[index].value for index in kept]
+        order = np.argsort([*(i for at in scalars.values() for i in at), *arrays, *kept]).tolist()
+        self.reorder = None if order == sorted(order) else operator.itemgetter(*order)
+        # For the commonest model, nothing but free Python floats, the leaves are the vector.
+        self.is_direct = len(scalars) == 1 and size == len(order) and not (arrays or kept)
+        self.is_direct &= all(leaf.is_python for leaf in scalars) and not needed.size
+        self.on_device = jax.jit(self._on_device, inline=True)
+
+    def in_leaf_order(self, made: list[Any], batch: tuple[int, ...]) -> list[Any]:
+        made = made + ([_broadcast(value, batch) for value in self.kept] if batch else self.kept)
+        return made if self.reorder is None else list(self.reorder(made))
+
+    def _extended(self, vector: Any, xp: Any) -> Any:
+        if not self.constants.size:
+            return vector
+        constants = xp.broadcast_to(self.constants, vector.shape[:-1] + self.constants.shape)
+        return xp.concatenate([vector.astype(constants.dtype), constants], axis=-1)
+
+    def on_host(self, vector: Any) -> list[Any]:
+        """Leaves never share memory with the vector, which an optimizer may go on to edit."""
+        vector, made = self._extended(vector, np), []
+        for leaf, positions in self.scalars:
+            if vector.ndim == 1 and leaf.is_python:
+                made += vector[positions].tolist()
+            else:
+                made += list(
+                    np.moveaxis(vector[..., positions], -1, 0).astype(leaf.dtype, order="C")
+                )
+        for leaf, positions in self.arrays:
+            numbers = vector[..., positions].reshape(vector.shape[:-1] + leaf.real_shape)
+            if leaf.is_complex:
+                numbers = np.ascontiguousarray(numbers).view(np.complex128)[..., 0]
+            array = numbers.astype(leaf.dtype)
+            made.append(array if array.ndim else array.item() if leaf.is_python else array[()])
+        return made
+
+    def _on_device(self, vector: Any) -> list[Any]:
+        vector, made = self._extended(vector, jnp), []
+        for leaf, positions in self.scalars:
+            numbers = vector[..., positions].astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
+            made += cut(numbers, [Piece((), leaf.weak)] * numbers.shape[-1])
+        for leaf, positions in self.arrays:
+            numbers = vector[..., positions].reshape(vector.shape[:-1] + leaf.real_shape)
+            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+            if leaf.is_complex:
+                numbers = numbers.astype(np.finfo(dtype).dtype)
+                numbers = jax.lax.complex(numbers[..., 0], numbers[..., 1])
+            made.append(weaken(numbers.astype(dtype)) if leaf.weak else numbers.astype(dtype))
+        return made
+
+
+def _read(numbering: Numbering, needed: Indices) -> Any:
+    """The values of some numbers, in order."""
+    chunks = [np.empty(0)]
+    bounds = np.searchsorted(needed, numbering.starts)
+    for index, leaf in enumerate(numbering.leaves):
+        if leaf and bounds[index] < bounds[index + 1]:
+            offsets = needed[bounds[index] : bounds[index + 1]] - numbering.starts[index]
+            value = jax.device_get(numbering.parts[index].value)
+            chunks.append(leaf.numbers(value, np)[offsets].astype(np.float64))
+    return np.concatenate(chunks)
+
+
+def _broadcast(value: Any, batch: tuple[int, ...]) -> Any:
+    if isinstance(value, jax.Array):
+        return jnp.broadcast_to(value, batch + value.shape)
+    if isinstance(value, int | float | complex | np.generic | np.ndarray):
+        return np.broadcast_to(value, batch + np.shape(value))
+    return value
