@@ -1,0 +1,160 @@
+"""All that sapwood knows of PyAutoFit, and of the packages built on it."""
+
+import contextlib
+import functools
+import importlib
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+
+from sapwood._declare import registry
+from sapwood._declare.adapters import Adapter
+from sapwood._declare.marking import mark
+from sapwood._errors import SapwoodWarning
+
+_THEIR_RECORDS = {
+    "autofit.jax.pytrees": "_REGISTERED_INSTANCE_CLASSES",
+    "autoarray.abstract_ndarray": "_pytree_registered_classes",
+}
+_SETTINGS = frozenset({type(None), bool, str})
+
+
+def _load(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+class AutofitAdapter(Adapter):
+    def __init__(self) -> None:
+        self.af: Any = importlib.import_module("autofit")
+        self.constant = _load("autofit.mapper.prior.constant", "Constant")
+        self.model_object = _load("autofit.mapper.model_object", "ModelObject")
+        self.model_types = (self.af.AbstractPriorModel, self.af.Prior, self.af.TuplePrior)
+        self.warned: set[type] = set()
+        self.is_watching = False
+        # Cached, because `isinstance` is slow on autofit's classes.
+        self.kind: Callable[..., str] = functools.lru_cache(256)(self._kind)
+
+    def parts(self, model: Any) -> Iterable[Any]:
+        self.watch_instances()
+        found = list(self.walk(model, set()))
+        self.warn_if_late({part if isinstance(part, type) else type(part) for part in found})
+        return found
+
+    def walk(self, model: Any, seen: set[int]) -> Iterator[Any]:
+        if id(model) in seen or not isinstance(model, self.af.Model | self.af.Collection):
+            return
+        seen.add(id(model))
+        # `cls` may be `int`, which is never registered, or a function, which has no parts.
+        yield self.af.ModelInstance if isinstance(model, self.af.Collection) else model.cls
+        for _, submodel in model.direct_prior_model_tuples:
+            yield from self.walk(submodel, seen)
+        yield from (v for _, v in model.items() if not isinstance(v, (type, *self.model_types)))
+
+    def fresh_attributes(self, cls: type) -> Mapping[str, Callable[[], Any]]:
+        fresh: dict[str, Callable[[], Any]] = {}
+        # A ModelInstance takes its Collection's id, which is the same for every instance.
+        if issubclass(cls, self.model_object) and not issubclass(cls, self.af.ModelInstance):
+            fresh["id"] = cls.next_id  # type: ignore[attr-defined]
+        if counter := getattr(cls, "_pytree_token_counter", None):
+            fresh["pytree_token"] = counter.__next__
+        return fresh
+
+    def warn_if_late(self, reached: set[type]) -> None:
+        theirs = {self.af.ModelInstance}
+        for module, record in _THEIR_RECORDS.items():
+            theirs.update(getattr(sys.modules.get(module), record, ()))
+        late = {
+            cls
+            for cls in (reached & theirs) - self.warned
+            if not hasattr(cls, "instance_flatten") and registry.is_foreign(cls)
+        }
+        if late:
+            self.warned |= late
+            warnings.warn(
+                f"autofit or autoarray has already registered "
+                f"{', '.join(sorted(cls.__name__ for cls in late))} with JAX, and that cannot be "
+                "undone. Their registration can lose gradients. Call sapwood.register_model(model) "
+                "before you create a Fitness, start a search or run a JAX analysis.",
+                SapwoodWarning,
+                stacklevel=6,
+            )
+
+    def watch_instances(self) -> None:
+        """Mark each instance as it is built.
+
+        Only then is it certain which values are fixed: afterwards, a free parameter that was given
+        the very float that some model fixes looks the same.
+        """
+        if not self.is_watching:
+            self.is_watching = True
+            for cls in (self.af.Model, self.af.Collection):
+                cls.instance_for_arguments = self.marking(cls.instance_for_arguments)
+
+    def marking(self, build: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(build)
+        def instance_for_arguments(model: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
+            instance = build(model, arguments, *args, **kwargs)
+            if type(instance) in registry.specs and hasattr(instance, "__dict__"):
+                self.mark_instance(model, arguments, instance)
+            return instance
+
+        return instance_for_arguments
+
+    def _kind(self, cls: type) -> str:
+        kinds = {
+            "prior": self.af.Prior,
+            "tuple": self.af.TuplePrior,
+            "constant": self.constant,
+            "part": (self.af.Model, self.af.Collection),
+            "compound": self.af.AbstractPriorModel,
+        }
+        return next((name for name, bases in kinds.items() if issubclass(cls, bases)), "fixed")
+
+    def mark_instance(self, model: Any, arguments: Mapping[Any, Any], instance: Any) -> None:
+        """Runs for every sample of a search, so it passes over what the split gets right anyway."""
+        stored, sources, fixed, free = vars(instance), vars(model), [], []
+        for name in sources.keys() & stored.keys():
+            source, value = sources[name], stored[name]
+            kind = self.kind(type(source))
+            if kind in ("prior", "compound", "tuple") and _may_be_ints(value):
+                free.append(name)
+            if name != "id" and type(value) not in _SETTINGS and self.is_fixed(source, value):
+                fixed.append(name)
+        if fixed and isinstance(model, self.af.Model):  # it might store one argument as another
+            priors = (s for s in sources.values() if self.kind(type(s)) == "prior")
+            given = {id(arguments.get(prior)) for prior in priors}
+            fixed = [name for name in fixed if id(stored[name]) not in given]
+        if fixed or free:
+            mark(instance, fixed=fixed, free=set(free).difference(fixed))
+
+    def is_fixed(self, source: Any, value: Any) -> bool:
+        """Whether the instance holds the model's own constant, not something made from it."""
+        kind = self.kind(type(source))
+        if kind != "tuple":
+            return value is source or (kind == "constant" and value is source.value)
+        members = vars(source).values()
+        if type(value) is not tuple or any(
+            self.kind(type(m)) in ("prior", "compound") for m in members
+        ):
+            return False
+        return all(any(self.is_fixed(member, item) for member in members) for item in value)
+
+
+def _may_be_ints(value: Any) -> bool:
+    return type(value[0] if type(value) is tuple and value else value) is int
+
+
+class AutoarrayAdapter(Adapter):
+    """autoarray's arrays get autoarray's own flattening, which its later code relies on."""
+
+    def __init__(self) -> None:
+        self.model_types = (_load("autoarray.abstract_ndarray", "AbstractNDArray"),)
+
+    def parts(self, model: Any) -> Iterable[Any]:
+        cls = type(model)
+        with contextlib.suppress(ValueError):  # autoarray came first
+            jax.tree_util.register_pytree_node(cls, cls.instance_flatten, cls.instance_unflatten)
+        return ()
