@@ -1,0 +1,174 @@
+"""The ratio table: what is timed, against which peer, and the target."""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+import jax
+import jax.flatten_util
+import models
+import optree.integrations.numpy
+from models import build, on_device
+
+import sapwood as sw
+
+PEER = "register_dataclass"
+
+
+class Row(NamedTuple):
+    work: str
+    ours: str
+    peer: str
+    must: float | None = None
+    aim: float | None = None
+
+
+def flatten(library):
+    return functools.partial(jax.tree.flatten, build(library))
+
+
+def flatten_new(library):
+    """More instances than any cache of recent ones holds."""
+    trees = itertools.cycle([build(library) for _ in range(200)])
+    return lambda: jax.tree.flatten(next(trees))
+
+
+def flatten_with_paths(library):
+    return functools.partial(jax.tree.flatten_with_path, build(library))
+
+
+def unflatten(library):
+    leaves, treedef = jax.tree.flatten(build(library))
+    return functools.partial(treedef.unflatten, leaves)
+
+
+def tree_map(library):
+    return functools.partial(jax.tree.map, lambda x: x, build(library))
+
+
+def finished(fn, *args):
+    """Waits for the result: otherwise the time is that of filling a queue."""
+    return lambda: fn(*args).block_until_ready()
+
+
+def jit_in(library):
+    return finished(jax.jit(models.sum_of_squares), build(library, leaf=on_device))
+
+
+def jit_floats(library):
+    jit = sw.jit if library.startswith("sapwood") else jax.jit
+    return finished(jit(models.sum_of_squares), build(library))
+
+
+def jit_in_and_out(library):
+    fn, tree = jax.jit(models.step), build(library, leaf=on_device)
+    if library == "tuples":
+        return lambda: fn(tree)[0][0][0][0].block_until_ready()
+    return lambda: fn(tree).a.a.a.a.block_until_ready()
+
+
+def update(library):
+    """The same function of the tree; ours unpacks and packs again inside the trace."""
+    if library != "Packed":
+        return jit_in_and_out(library)
+    fn = jax.jit(lambda packed: sw.pack(models.step(packed.unpack())))
+    packed = sw.pack(build("sapwood", leaf=on_device))
+    return lambda: fn(packed).buffers["float32"].block_until_ready()
+
+
+def update_buffers(library):
+    if library != "Packed":
+        return jit_in_and_out(library)
+    fn, packed = jax.jit(models.step), sw.pack(build("sapwood", leaf=on_device))
+    return lambda: fn(packed).buffers["float32"].block_until_ready()
+
+
+def _optree_ravel(tree):
+    return optree.integrations.numpy.tree_ravel(tree, namespace="bench")
+
+
+def _ravel_of(library):
+    if library == "optree":
+        return _optree_ravel, build("optree")
+    return jax.flatten_util.ravel_pytree, build(PEER)
+
+
+def ravel(library):
+    if library == "Parameters":
+        tree = build("sapwood plain")
+        return functools.partial(sw.Parameters(tree).ravel, tree)
+    return functools.partial(*_ravel_of(library))
+
+
+def unravel(library):
+    if library == "Parameters":
+        parameters = sw.Parameters(build("sapwood plain"))
+        return functools.partial(parameters.unravel, parameters.ravel())
+    vector, back = functools.partial(*_ravel_of(library))()
+    return functools.partial(back, vector)
+
+
+def nothing_to_pack(which, tree):
+    return finished((sw.jit if which == "sw.jit" else jax.jit)(models.sum_of_squares), tree)
+
+
+def jit_floor(which):
+    """What no packing can beat: the same function of one NumPy vector."""
+    if which == "sw.jit":
+        return jit_floats("sapwood plain")
+    vector = sw.Parameters(build("sapwood plain")).ravel().astype(jax.numpy.result_type(float))
+    return finished(jax.jit(lambda v: (v**2).sum()), vector)
+
+
+WORK = {
+    "jit call, 81 Python floats": jit_floats,
+    "jit call, against its floor": jit_floor,
+    "jitted update, on the buffers": update_buffers,
+    "jitted update, unpack and pack": update,
+    "ravel": ravel,
+    "unravel": unravel,
+    "flatten": flatten,
+    "flatten, 200 trees in turn": flatten_new,
+    "flatten with paths": flatten_with_paths,
+    "unflatten": unflatten,
+    "tree.map": tree_map,
+    "jax.jit, tree in": jit_in,
+    "jax.jit, tree in and out": jit_in_and_out,
+    "nothing to pack, 81 arrays": lambda jit: nothing_to_pack(jit, build("sapwood", 4, on_device)),
+    "nothing to pack, 1 array": lambda jit: nothing_to_pack(jit, on_device(1.0)),
+}
+
+NATIVE_ROWS = [
+    Row("jit call, 81 Python floats", "sapwood plain", PEER, 10, 20),
+    Row("jit call, against its floor", "sw.jit", "one NumPy vector"),
+    Row("jitted update, on the buffers", "Packed", PEER, 10, 25),
+    Row("jitted update, unpack and pack", "Packed", PEER, 10, 25),
+    Row("ravel", "Parameters", "ravel_pytree", 200, 1000),
+    Row("ravel", "Parameters", "optree", 20, 100),
+    Row("unravel", "Parameters", "optree", 6, 12),
+    Row("flatten", "sapwood", PEER, 0.85, 1.0),
+    Row("flatten", "sapwood slots", PEER, 0.85, 1.0),
+    Row("flatten", "sapwood", "Equinox", 3.5),
+    Row("flatten", "sapwood plain", "Equinox", 3.5, 5),
+    Row("flatten", "sapwood", "tuples"),
+    Row("flatten, 200 trees in turn", "sapwood", PEER),
+    Row("flatten with paths", "sapwood", PEER, 0.85, 1.0),
+    Row("unflatten", "sapwood", PEER, 5, 8),
+    Row("unflatten", "sapwood slots", PEER, 10, 15),
+    Row("unflatten", "sapwood", "tuples"),
+    Row("tree.map", "sapwood", PEER, 2.5, 3.5),
+    Row("jax.jit, tree in", "sapwood", PEER, 0.95, 1.0),
+    Row("jax.jit, tree in and out", "sapwood", PEER, 1.25, 1.45),
+    Row("jax.jit, tree in and out", "sapwood plain", "Equinox", 1.4, 1.7),
+    Row("jax.jit, tree in and out", "sapwood", "tuples"),
+    Row("nothing to pack, 81 arrays", "sw.jit", "jax.jit", 0.85, 1.0),
+    Row("nothing to pack, 1 array", "sw.jit", "jax.jit", 0.85, 1.0),
+]
+
+PYTHON_ROWS = [
+    Row("flatten", "sapwood", "Equinox", 0.6, 1.0),
+    Row("flatten", "sapwood plain", "Equinox", 0.6, 1.0),
+    Row("unflatten", "sapwood", "Equinox", 0.6, 1.0),
+    Row("unflatten", "sapwood plain", "Equinox", 0.6, 1.0),
+    Row("jit call, 81 Python floats", "sapwood plain", PEER),
+]
