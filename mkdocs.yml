@@ -1,0 +1,33 @@
+site_name: sapwood
+nav:
+  - index.md
+  - models.md
+  - paths.md
+  - explaining.md
+  - speed.md
+  - integrations.md
+  - autofit.md
+  - accelerators.md
+  - stored-data.md
+  - migrating.md
+  - errors.md
+  - limits.md
+  - benchmarks.md
+  - reference.md
+  - architecture.md
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [python]
+          options:
+            allow_inspection: false
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            merge_init_into_class: true
+            heading_level: 3
