@@ -1,0 +1,146 @@
+"""Classes and helpers that several test modules share."""
+
+import contextlib
+import os
+import pathlib
+import pickle
+import subprocess
+import sys
+import textwrap
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import sapwood as sw
+
+TESTS = pathlib.Path(__file__).parent
+ROOT = TESTS.parent
+leaves, structure, tree_map = jax.tree.leaves, jax.tree.structure, jax.tree.map
+
+
+@sw.register_model
+class Bag:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+@sw.register_model
+class Gaussian:
+    def __init__(self, centre=(0.0, 0.0), sigma: float = 1.0, order: int = 2):
+        self.centre, self.sigma, self.order = centre, sigma, order
+
+
+@sw.dataclass(frozen=True)
+class Tuned:
+    x: Any
+    knob: Any = sw.field(static=True, default=None)
+
+
+@sw.dataclass
+class Pair:
+    a: Any
+    b: Any
+
+
+def scene():
+    return Bag(
+        lens=Gaussian((1.0, 2.0), 3.0),
+        source=Tuned(Gaussian((4.0, 5.0), 6.0, order=4), "wide"),
+        table={"a b": 7.0},
+        sky=None,
+    )
+
+
+def arr(*values):
+    return jnp.asarray(np.array(values, np.float32))
+
+
+def assert_close(found, expected):
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6)
+    assert np.shape(found) == np.shape(expected)
+
+
+def assert_same_tree(found, expected):
+    """Structure, values, and what JAX makes of each leaf."""
+    assert structure(found) == structure(expected)
+    for one, other in zip(leaves(found), leaves(expected)):
+        types = [(t.shape, t.dtype, t.weak_type) for t in map(jax.typeof, (one, other))]
+        assert types[0] == types[1]
+        np.testing.assert_array_equal(jnp.asarray(one), jnp.asarray(other))
+
+
+def through_jit(tree):
+    return jax.jit(lambda t: t)(tree)
+
+
+def rebuilt(tree):
+    return tree_map(lambda leaf: leaf, tree)
+
+
+def counting(fn, jit=jax.jit, **options):
+    """The compiled function, and a list that grows by one with each trace."""
+    traces = []
+
+    def traced(*args, **kwargs):
+        traces.append(None)
+        return fn(*args, **kwargs)
+
+    return jit(traced, **options), traces
+
+
+@contextlib.contextmanager
+def raises(kind, *words):
+    """Expect a sapwood error of a kind, whose message has all the words."""
+    with pytest.raises(kind) as caught:
+        yield caught
+    assert isinstance(caught.value, sw.SapwoodError)
+    for word in words:
+        assert word in str(caught.value)
+
+
+class PublicUnpickler(pickle.Unpickler):
+    """Fails on a pickle that needs one of sapwood's private modules."""
+
+    def find_class(self, module, name):
+        assert not module.startswith("sapwood."), (module, name)
+        return super().find_class(module, name)
+
+
+def child_environment(**changes):
+    return os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_ENABLE_X64": str(jax.config.jax_enable_x64),
+        "PYTHONPATH": os.pathsep.join(filter(None, (str(TESTS), os.environ.get("PYTHONPATH")))),
+        **changes,
+    }
+
+
+def start_script(folder, source, *args, **environment):
+    path = folder / "script.py"
+    if not path.exists() or path.read_text() != textwrap.dedent(source):
+        path.write_text(textwrap.dedent(source))
+    return subprocess.Popen(
+        [sys.executable, str(path), *map(str, args)],
+        cwd=folder,
+        env=child_environment(**environment),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(process):
+    """What the process printed. It must succeed."""
+    try:
+        output, _ = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert process.returncode == 0, output
+    return output
+
+
+def run_script(folder, source, *args, **environment):
+    return finish(start_script(folder, source, *args, **environment))

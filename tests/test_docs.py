@@ -1,0 +1,32 @@
+import re
+
+import pytest
+from pages import run_page
+from support import ROOT
+
+import sapwood as sw
+
+RUN_WITH_THEIR_LIBRARIES = {"integrations.md", "autofit.md"}
+PAGES = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "docs").glob("*.md")}
+
+
+@pytest.mark.parametrize(
+    "name",
+    sorted({n for n, text in PAGES.items() if "```python" in text} - RUN_WITH_THEIR_LIBRARIES),
+)
+def test_examples(name, monkeypatch, tmp_path):
+    run_page(f"docs/{name}", monkeypatch, tmp_path)
+
+
+def test_readme(monkeypatch, tmp_path):
+    assert run_page("README.md", monkeypatch, tmp_path) == "2.0\n"
+
+
+def test_every_public_name_is_documented():
+    documented = set(
+        re.findall(
+            r"(?:`sapwood\.|::: sapwood\.|`)(\w+)", PAGES["reference.md"] + PAGES["errors.md"]
+        )
+    )
+    assert set(sw.__all__) <= documented
+    assert {name for name in vars(sw) if not name.startswith("_")} - {"adapters"} == set(sw.__all__)
