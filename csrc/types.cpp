@@ -88,7 +88,8 @@ unsigned scan_nested(PyObject* value, bool register_new, int depth) {
   PyTypeObject* type = Py_TYPE(value);
   if (type == &PyFloat_Type) return kTraced;
   if (type == &PyLong_Type) return kInt;
-  if (type == &PyUnicode_Type || type == &PyBool_Type || value == Py_None) return kOther;
+  if (value == Py_None) return 0;
+  if (type == &PyUnicode_Type || type == &PyBool_Type) return kOther;
   if (type == &PyTuple_Type || type == &PyList_Type || type == &PyDict_Type) {
     if (depth > policy.max_depth) throw TooDeep();
     Borrowed keys;

@@ -1,22 +1,23 @@
 """What a plain class's source says about its attributes."""
 
-import dis
 import inspect
 import re
 import types
 from collections.abc import Iterator
 from typing import Any
 
-_MENTIONS_FLOAT = re.compile(r"\b(float|complex)(16|32|64|128|ing)?\b")
-_NOT_A_NUMBER = re.compile(r"\b(Callable|type|Type|dict|Dict|Mapping)\[")
-_ADJUSTS_ONLY = frozenset({"EXTENDED_ARG", "NOP", "CACHE"})
+from sapwood._declare.flow import Flow, Handover
+
+_MENTIONS_FLOAT = re.compile(r"\b(([Ff]loat|[Cc]omplex)(16|32|64|128|ing)?|Real|Array(Like)?)\b")
+_NOT_A_FLOAT = re.compile(r"\b((Callable|type|Type|Literal|U?Int\d*|Integer)\[|Annotated\[int,)")
+_MAPPING_KEY = re.compile(r"\b(dict|Dict|Mapping)\[[^,]*,")
 
 
-def _constructors(cls: type) -> Iterator[types.FunctionType]:
+def _constructors(cls: type) -> Iterator[tuple[type, types.FunctionType]]:
     for base in cls.__mro__:
         init = inspect.unwrap(vars(base).get("__init__", int))
         if isinstance(init, types.FunctionType):
-            yield init
+            yield base, init
 
 
 def _annotations(owner: Any) -> dict[str, Any]:
@@ -33,8 +34,8 @@ def _names_floats(annotation: object, scope: dict[str, Any]) -> bool:
         annotation = scope.get(annotation.strip("'\""), annotation)  # an alias
     if type(annotation).__name__ == "TypeAliasType":
         annotation = annotation.__value__  # type: ignore[attr-defined]
-    text = str(getattr(annotation, "__supertype__", annotation))
-    return bool(_MENTIONS_FLOAT.search(text)) and not _NOT_A_NUMBER.search(text)
+    text = _MAPPING_KEY.sub("", str(getattr(annotation, "__supertype__", annotation)))
+    return bool(_MENTIONS_FLOAT.search(text)) and not _NOT_A_FLOAT.search(text)
 
 
 def _holds_floats(default: object) -> bool:
@@ -43,17 +44,17 @@ def _holds_floats(default: object) -> bool:
     return isinstance(default, float | complex)
 
 
-def _stored_parameters(init: types.FunctionType) -> Iterator[tuple[str, str]]:
-    """The parameter and attribute of each `self.attribute = parameter`."""
-    loaded: list[str] = []
-    for instruction in dis.get_instructions(init):
-        if instruction.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
-            names = instruction.argval
-            loaded += names if isinstance(names, tuple) else [names]
-        elif instruction.opname not in _ADJUSTS_ONLY:
-            if instruction.opname == "STORE_ATTR" and len(loaded) >= 2:
-                yield loaded[-2], instruction.argval
-            loaded = []
+def _float_parameters(init: types.FunctionType, handovers: list[Handover]) -> set[str]:
+    """Those annotated or defaulted as floats, or given one by a subclass's constructor."""
+    positional = init.__code__.co_varnames[1 : init.__code__.co_argcount]
+    defaults = dict(zip(reversed(positional), reversed(init.__defaults__ or ()), strict=False))
+    defaults |= init.__kwdefaults__ or {}
+    found = {name for name, default in defaults.items() if _holds_floats(default)}
+    found |= {n for n, hint in _annotations(init).items() if _names_floats(hint, init.__globals__)}
+    for handover in handovers:
+        found |= handover.keywords
+        found |= {name for index, name in enumerate(positional) if index in handover.positions}
+    return found
 
 
 def float_attributes(cls: type) -> frozenset[str]:
@@ -62,17 +63,14 @@ def float_attributes(cls: type) -> frozenset[str]:
     for base in cls.__mro__[:-1]:
         scope = getattr(inspect.getmodule(base), "__dict__", {})
         found |= {name for name, hint in _annotations(base).items() if _names_floats(hint, scope)}
-    for init in _constructors(cls):
-        code = init.__code__
-        positional = reversed(code.co_varnames[: code.co_argcount])
-        defaults = dict(zip(positional, reversed(init.__defaults__ or ()), strict=False))
-        defaults |= init.__kwdefaults__ or {}
-        floats = {name for name, default in defaults.items() if _holds_floats(default)}
-        floats |= {
-            n for n, hint in _annotations(init).items() if _names_floats(hint, init.__globals__)
-        }
-        found |= floats | {f"_{name}" for name in floats}
-        found |= {stored for given, stored in _stored_parameters(init) if given in floats}
+    by_name: list[Handover] = []
+    by_super: list[Handover] = []
+    for base, init in _constructors(cls):
+        floats = _float_parameters(init, by_super + [h for h in by_name if h.base == base.__name__])
+        flow = Flow(init, floats)
+        by_name += flow.handovers
+        by_super = [each for each in flow.handovers if each.base is None]
+        found |= floats | {f"_{name}" for name in floats} | flow.attributes
     return frozenset(found)
 
 
@@ -93,5 +91,5 @@ def mentioned_names(cls: type) -> set[str]:
 
 def takes_any_attribute(cls: type) -> bool:
     """Whether nothing in the class limits what its instances are given."""
-    init = next(_constructors(cls), None)
+    _, init = next(_constructors(cls), (cls, None))
     return init is None or bool(init.__code__.co_flags & inspect.CO_VARKEYWORDS)

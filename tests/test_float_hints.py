@@ -1,0 +1,75 @@
+"""An int given for a float parameter must be traced, wherever the constructor puts it."""
+
+import typing
+
+import jax
+import pytest
+
+import sapwood as sw
+
+
+class Base:
+    def __init__(self, first=None, second=None):
+        self.first, self.second = first, second
+
+
+def model_class(body, hint=float):
+    """Made with `exec`, so that it has no source, like a class that cloudpickle carried."""
+    lines = "".join(f"\n        {line}" for line in body.splitlines())
+    scope = {"Base": Base, "Hint": hint, "__name__": __name__}
+    exec(
+        f"class Model(Base):\n    def __init__(self, x: Hint, pair=(0.0, 0.0), n=2):{lines}", scope
+    )
+    return sw.register_model(scope["Model"])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "self.a, self.k = x, n",
+        "self.k, self.a, self.b = n, x, x",
+        "self.a, self.k, self.b, self.j = x, n, x, n",
+        "self.a = self.b = x\nself.k = self.j = n",
+        "self.a, self.b = pair",
+        "self.a = pair[0]\nself.k = {3: 4}[x]",
+        "self.a = -x\nself.b = 2 * x + n\nself.k = n * 2",
+        "self.a = x if n else 0\nself.b = 0 if not n else x\nself.k = 1 if x else 2",
+        "self.a = x or 1\nself.k = x > 0",
+        "self.a = [x, n]\nself.b = {'x': x}\nself.c = {'x': x, 'n': n}\nself.k = [n, n]",
+        "self.a = tuple(pair)\nself.b = max(x, 1)\nself.k = int(x)\nself.j = len(pair)",
+        "self.k = round(x)\nself.j = x.__trunc__()\nself.a = x",
+        "half = x // 2\nself.a = half\nu, v = x, n\nself.b = u\nself.k = v",
+        "self.a = x\nself.b = self.a * 2\nself.k = n\nself.j = self.k",
+        "other = Base()\nother.k = x\nself.k = n",
+        "for _ in range(n):\n    self.a = x\nself.k = n",
+        "try:\n    int('')\nexcept ValueError:\n    self.a, self.k = x, n",
+        "if n is None:\n    raise ValueError\nself.a, self.k = x, n",
+        "closure = lambda: (x, self)\nself.a, self.k = x, n",
+        "super().__init__(x, n)",
+        "super().__init__(n, second=x)",
+        "super(Model, self).__init__(second=n, first=x)",
+        "Base.__init__(self, n, x)",
+    ],
+)
+def test_ints_are_split_as_floats_would_be(body):
+    cls = model_class(body)
+    assert sw.paths(cls(3, (1, 2))) == sw.paths(cls(3.0, (1.0, 2.0)))
+
+
+@pytest.mark.parametrize(
+    ("hint", "value", "traced"),
+    [
+        (jax.Array, 3, ["a"]),
+        ("jax.typing.ArrayLike", 3, ["a"]),
+        ("Float[Array, '']", 3, ["a"]),
+        (dict[str, float], {"k": 3}, ["a.k"]),
+        (tuple[float, float | None], (3, None), ["a[0]"]),
+        (float | None, None, []),
+        ("Int[Array, '']", 3, []),
+        (dict[float, int], {0.5: 3}, []),
+        (typing.Literal["float32", 3], 3, []),
+        (typing.Annotated[int, "bits of a float"], 3, []),
+    ],
+)
+def test_annotations(hint, value, traced):
+    assert sw.paths(model_class("self.a = x", hint)(value)) == traced
