@@ -117,3 +117,17 @@ def test_lists_every_problem_with_its_path():
     ]
     for line, start in zip(str(caught.value).splitlines()[1:], expected, strict=True):
         assert line.strip().startswith(start)
+
+
+def test_a_static_value_that_holds_another_part_of_the_tree():
+    lens, weights, width = Bag(mass=1.0), jnp.ones(2), 0.25
+    model = Bag(
+        lens=lens,
+        source=Bag(deflect=[jax.jit(lambda: lens.mass)]),
+        psf=Bag(weights=weights, blur=lambda: weights),
+        sky=Bag(width=width, spread=lambda: width),
+        other=Bag(spread=lambda: width),
+    )
+    found = ("source.deflect: it is static, but holds lens,", "psf.weights", "sky.width")
+    with raises(sw.CheckError, "3 problems", *found):
+        sw.check(model)

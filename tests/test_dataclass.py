@@ -269,6 +269,23 @@ def test_transient_fields_read_as_their_default_after_a_rebuild(options):
         new.handle
     with pytest.raises(AttributeError, match="other"):
         new.other
+    assert copy.deepcopy(new) == new
+    assert not hasattr(copy.copy(new), "handle")
+    assert copy.copy(original).hits == 5
+
+
+@shapes
+def test_replace_leaves_caches_behind(options):
+    @sw.dataclass(**options)
+    class Cached:
+        x: Any
+        hits: int = sw.field(transient=True, default=0)
+        memo: dict = sw.field(transient=True, default_factory=dict)
+
+    original = Cached(1.0, 5, {"double": 2.0})
+    new = original.replace(x=3.0)
+    assert (new.x, new.hits, new.memo) == (3.0, 0, {})
+    assert original.replace(hits=6).hits == 6
 
 
 def test_a_traced_init_false_field_warns_once():

@@ -10,7 +10,7 @@ from typing import Any
 
 _POINTER = struct.calcsize("P")
 _HEAP_TYPE = 1 << 9
-_NUMERIC_PACKAGES = frozenset({"jax", "jaxlib", "ml_dtypes", "numpy"})
+_LIBRARIES = frozenset({"jax", "jaxlib", "ml_dtypes", "numpy", "sapwood"})
 _STDLIB_FOLDER = os.path.dirname(enum.__file__)
 
 
@@ -61,10 +61,10 @@ def has_c_state(cls: type) -> bool:
 
 
 def is_library_class(cls: type) -> bool:
-    """Whether the standard library, NumPy or JAX defines the class."""
+    """Whether the standard library, NumPy, JAX or sapwood itself defines the class."""
     name = str(cls.__module__)
     package = name.partition(".")[0]
-    if package in _NUMERIC_PACKAGES:
+    if package in _LIBRARIES:
         return True
     if package not in sys.stdlib_module_names:
         return False
@@ -97,11 +97,14 @@ def store(obj: object, name: Any, value: object) -> None:
         dict_descriptor(type(obj)).__get__(obj)[name] = value
 
 
+def build(cls: type, attributes: dict[Any, Any]) -> Any:
+    """An instance that stores these attributes, made without running its code."""
+    obj: object = object.__new__(cls)
+    for name, value in attributes.items():
+        store(obj, name, value)
+    return obj
+
+
 def shallow_copy(obj: Any) -> Any:
     """A copy made without the instance's own hooks, which may fail or return the original."""
-    if has_c_state(type(obj)):
-        return copy.copy(obj)
-    twin = object.__new__(type(obj))
-    for name, value in stored_attributes(obj).items():
-        store(twin, name, value)
-    return twin
+    return copy.copy(obj) if has_c_state(type(obj)) else build(type(obj), stored_attributes(obj))

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, dataclass_transform, overload
 
 from sapwood._backend import classes
 from sapwood._backend.interface import Rule
-from sapwood._declare import cached, methods, registry
+from sapwood._declare import cached, equality, methods, registry, transients
 from sapwood._declare.chain import Chained
 from sapwood._declare.field_roles import DECLARATION, FieldRoles, is_sapwood_dataclass
 from sapwood._declare.model import as_names
@@ -216,13 +216,11 @@ def _add_methods(cls: Any, roles: FieldRoles) -> None:
     for name, helper in _HELPERS.items():
         if not hasattr(cls, name):
             setattr(cls, name, helper)
-    ours: dict[str, Any] = {"__eq__": methods.equals, "__hash__": methods.hash_of}
-    if any(role.rule is None for role in roles.roles.values()):
-        ours["__repr__"] = methods.repr_of
-        methods.TransientDefaults.install(cls)
-    for name, method in ours.items():
+    for name, method in (("__eq__", equality.equals), ("__hash__", equality.hash_of)):
         if methods.is_generated(vars(cls).get(name)):
             setattr(cls, name, method)
+    if len(roles.kept_names) < len(roles.fields):
+        transients.allow_for(cls)
     _wrap_init(cls, roles)
 
 

@@ -50,6 +50,7 @@ class FieldRoles:
         options, rerun = inherited_options(cls)
         self.after = self.rerun_post_init if rerun and hasattr(cls, "__post_init__") else None
         self.roles = {name: self.decide(field, options) for name, field in self.fields.items()}
+        self.kept_names = tuple(n for n, role in self.roles.items() if role.rule is not None)
         self.static_names = tuple(n for n, role in self.roles.items() if role.rule is Rule.HASHABLE)
         self.managed = [name for name in self.fields if _is_managed(cls, name)]
         self.aliases = {f"_{name}": name for name in self.managed if f"_{name}" not in self.fields}

@@ -1,20 +1,15 @@
-"""The methods that `sapwood.dataclass` gives a class."""
+"""The methods of `sapwood.dataclass` classes that make instances, and take them apart."""
 
 import dataclasses
-import reprlib
 from collections.abc import Iterable
 from typing import Any, cast
 
 import jax
-import numpy as np
 
-from sapwood import _compat
-from sapwood._backend import classes, core, values
-from sapwood._backend.interface import Rule
+from sapwood._backend import classes, core
 from sapwood._declare import registry
-from sapwood._declare.chain import Chained
 from sapwood._declare.field_roles import FieldRoles
-from sapwood._declare.roles import is_given
+from sapwood._declare.roles import default_of, has_default, is_given
 from sapwood._errors import OptionError, StructureError, listing, nearest
 from sapwood._stable import stable
 
@@ -49,6 +44,15 @@ def _undeclared(obj: object) -> dict[Any, Any]:
     }
 
 
+def _transient_defaults(roles: FieldRoles) -> dict[str, Any]:
+    """A cache must not go with the copy: it describes the old values."""
+    return {
+        name: default_of(field)
+        for name, field in roles.fields.items()
+        if field.init and name not in roles.kept_names and has_default(field)
+    }
+
+
 @stable("replace")
 def replace(self: Any, /, **changes: Any) -> Any:
     """A copy with some fields changed. The constructor runs, unless it is hand-written."""
@@ -57,13 +61,12 @@ def replace(self: Any, /, **changes: Any) -> Any:
     for name in changes.keys() - cls.__dataclass_fields__.keys():
         raise OptionError(f"{cls.__name__} has no field {name!r}.{nearest(name, roles.fields)}")
     if cls.__dataclass_params__.init and is_generated(cls.__init__):
-        new = dataclasses.replace(self, **changes)
-        for name in _undeclared(self).keys() - _undeclared(new).keys():
-            classes.store(new, name, _undeclared(self)[name])
+        new = dataclasses.replace(self, **_transient_defaults(roles) | changes)
+        carried = _undeclared(self)
+        for name in carried.keys() - _undeclared(new).keys():
+            classes.store(new, name, carried[name])
         return new
-    new = object.__new__(cls)
-    for name, value in registry.specs[cls].kept(self).items():
-        classes.store(new, name, value)
+    new = classes.build(cls, registry.specs[cls].kept(self))
     for name, value in changes.items():
         object.__setattr__(new, name, value)
     return _finished(new)
@@ -100,14 +103,10 @@ class NamedValues(tuple[Any, ...]):
 jax.tree_util.register_pytree_node(NamedValues, lambda t: (tuple(t), t.names), NamedValues.of)
 
 
-def _kept_fields(roles: FieldRoles) -> tuple[str, ...]:
-    return tuple(name for name, role in roles.roles.items() if role.rule is not None)
-
-
 @stable("to_tuple")
 def to_tuple(self: Any) -> tuple[Any, ...]:
     """The fields in order, static ones too, then the undeclared attributes sorted by name."""
-    declared = _kept_fields(roles_of(type(self)))
+    declared = roles_of(type(self)).kept_names
     found = {name: getattr(self, name) for name in declared if hasattr(self, name)}
     found |= _undeclared(self)
     if tuple(found) == declared:
@@ -119,7 +118,7 @@ def to_tuple(self: Any) -> tuple[Any, ...]:
 def from_tuple(cls: type, values: Iterable[Any]) -> Any:
     """The inverse of `to_tuple`. No constructor runs."""
     roles = roles_of(cls)
-    names = values.names if isinstance(values, NamedValues) else _kept_fields(roles)
+    names = values.names if isinstance(values, NamedValues) else roles.kept_names
     values = tuple(values)
     if len(values) != len(names):
         raise StructureError(
@@ -131,110 +130,3 @@ def from_tuple(cls: type, values: Iterable[Any]) -> Any:
     for name, value in zip(names, values, strict=True):
         (object.__setattr__ if name in roles.managed else classes.store)(new, name, value)
     return _finished(new)
-
-
-def _is_numeric(value: object) -> bool:
-    return (
-        isinstance(value, int | float | complex)
-        or values.is_number(value)
-        or values.is_array(value)
-    )
-
-
-def _host_array(value: Any) -> np.ndarray[Any, Any]:
-    if isinstance(value, jax.Array) and jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
-        value = jax.random.key_data(value)
-    return np.asarray(value)
-
-
-def _equal_arrays(first: Any, second: Any) -> bool:
-    if not (_is_numeric(first) and _is_numeric(second)) or np.shape(first) != np.shape(second):
-        return False
-    if isinstance(first, _compat.Tracer) or isinstance(second, _compat.Tracer):
-        return bool((first == second).all())  # JAX explains why this has no answer under jit
-    both_typed = hasattr(first, "dtype") and hasattr(second, "dtype")
-    if both_typed and len({_canonical(first.dtype), _canonical(second.dtype)}) > 1:
-        return False
-    first, second = (_host_array(x) if hasattr(x, "dtype") else x for x in (first, second))
-    return bool(np.all((first == second) | ((first != first) & (second != second))))
-
-
-def _canonical(dtype: Any) -> Any:
-    return jax.dtypes.canonicalize_dtype(dtype) if isinstance(dtype, np.dtype) else dtype
-
-
-def equal(first: Any, second: Any) -> bool:
-    if first is second:
-        return True
-    if values.is_array(first) or values.is_array(second):
-        return _equal_arrays(first, second)
-    if isinstance(first, dict) and isinstance(second, dict):
-        return first.keys() == second.keys() and all(equal(first[k], second[k]) for k in first)
-    if any(isinstance(first, kind) and isinstance(second, kind) for kind in (tuple, list)):
-        return len(first) == len(second) and all(map(equal, first, second))
-    return bool(first == second)
-
-
-def _compared(obj: object, for_hash: bool) -> dict[str, Any]:
-    roles = roles_of(type(obj))
-    return {
-        name: getattr(obj, name, dataclasses.MISSING)
-        for name in _kept_fields(roles)
-        if roles.fields[name].compare and not (for_hash and roles.fields[name].hash is False)
-    }
-
-
-@stable("equals")
-def equals(self: Any, other: object) -> Any:
-    if type(other) is not type(self):
-        return NotImplemented
-    return equal(_compared(self, False), _compared(other, False))
-
-
-def _hashable(value: Any) -> object:
-    """Reads no array. A number can equal a 0-d array, so its value cannot count either."""
-    if _is_numeric(value):
-        shape = np.shape(value)
-        return (shape, getattr(value.dtype, "kind", None)) if shape else ()
-    if isinstance(value, dict):
-        return frozenset((key, _hashable(item)) for key, item in value.items())
-    return tuple(map(_hashable, value)) if isinstance(value, tuple | list) else value
-
-
-@stable("hash")
-def hash_of(self: Any) -> int:
-    roles = roles_of(type(self)).roles
-    compared = _compared(self, True).items()
-    return hash(
-        tuple(v if roles[name].rule is Rule.HASHABLE else _hashable(v) for name, v in compared)
-    )
-
-
-@stable("repr")
-@reprlib.recursive_repr()
-def repr_of(self: Any) -> str:
-    """As the generated one, but passes over fields that a rebuild has dropped."""
-    shown = (f.name for f in dataclasses.fields(self) if f.repr and hasattr(self, f.name))
-    return f"{type(self).__qualname__}({', '.join(f'{n}={getattr(self, n)!r}' for n in shown)})"
-
-
-@stable("TransientDefaults")
-class TransientDefaults(Chained):
-    """Gives a dropped field its default on first use, since a rebuild may not run a factory."""
-
-    name = "__getattr__"
-
-    def __call__(self, obj: Any, /, *args: Any) -> Any:
-        (name,) = args
-        roles = roles_of(type(obj))
-        field = roles.fields.get(name)
-        if field is not None and roles.of(name).rule is None:
-            if is_given(field.default_factory) or is_given(field.default):
-                value = field.default if is_given(field.default) else field.default_factory()  # type: ignore[operator]
-                classes.store(obj, name, value)
-                return value
-            raise AttributeError(
-                f"{type(obj).__name__}.{name} is transient, so it was dropped when this instance "
-                "was rebuilt. Give it a default, or use functools.cached_property."
-            )
-        return (self.following(obj, type(obj)) or obj.__getattribute__)(name)

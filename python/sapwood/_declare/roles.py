@@ -47,5 +47,13 @@ def is_given(default: object) -> bool:
     return not isinstance(default, type(dataclasses.MISSING))
 
 
+def has_default(field: dataclasses.Field[Any]) -> bool:
+    return is_given(field.default) or is_given(field.default_factory)
+
+
+def default_of(field: Any) -> Any:
+    return field.default if is_given(field.default) else field.default_factory()
+
+
 def fields_of(cls: type) -> tuple[dataclasses.Field[Any], ...]:
     return dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()

@@ -176,10 +176,7 @@ def _load(data: Any) -> Any:
         case ["namedtuple", str(name), *items]:
             return tuple.__new__(_load_class(name, _is_namedtuple), map(_load, items))
         case ["record", str(name), stored]:
-            record = object.__new__(_load_class(name, _is_record))
-            for key, item in _load(stored).items():
-                classes.store(record, key, item)
-            return record
+            return classes.build(_load_class(name, _is_record), _load(stored))
         case ["name", str(name)]:
             return _look_up(name)
     raise ValueError(f"unknown form {brief(data)}")

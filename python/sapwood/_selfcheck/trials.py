@@ -17,6 +17,8 @@ Outcome = tuple[Any, Any]
 
 
 class Peak:
+    __module__ = "__main__"  # it stands for a user's class: our own are never registered
+
     def __init__(self, height: Any, centre: Any, width: Any, power: int) -> None:
         self.height, self.centre, self.width, self.power = height, centre, width, power
 
