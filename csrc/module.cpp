@@ -17,6 +17,7 @@ void configure(nb::object module) {
   policy.child = keep("CHILD");
   policy.record_name = keep("RECORD");
   policy.pins_by_id = keep("pins_by_id");
+  policy.harmless_callables = keep("harmless_callables");
   policy.config = keep("config");
   policy.empty = keep("empty");
   policy.flatten_one_level = keep("flatten_one_level");
@@ -73,7 +74,6 @@ NB_MODULE(_native, module) {
                "tree"_a.none(), "x64"_a.none(), "buffers"_a, "passed"_a, "treedef"_a,
                "payload"_a.none())
           .def_prop_ro("key", &Plan::key)
-          .def_prop_ro("payload", &Plan::payload)
           .def("leaves", &Plan::leaves, "tree"_a.none())
           .def("gather", &Plan::gather, "tree"_a.none())
           .def("rebuild", &Plan::rebuild);

@@ -238,6 +238,11 @@ bool Plan::matches(const Outline& outline) const {
   return true;
 }
 
+bool Plan::can_pack_now() const {
+  return x64_ == nb::cast<bool>(policy.config.attr("jax_enable_x64")) &&
+         !nb::cast<bool>(policy.config.attr("jax_disable_jit"));
+}
+
 bool Plan::route(const Outline& outline, Refs<128>& flat) const {
   for (const ScalarBuffer& buffer : buffers_) {
     nb::object vector = buffer.fill(outline.leaves.begin(), x64_.has_value());
@@ -279,9 +284,7 @@ nb::object Plan::find(nb::handle plans, const Outline& outline) {
   if (!rivals) return {};
   for (nb::handle rival : nb::cast<nb::tuple>(rivals)) {
     const Plan& plan = nb::cast<const Plan&>(rival);
-    if (!plan.matches(outline)) continue;
-    if (plan.buffers_.empty() ||
-        plan.x64_ == nb::cast<bool>(policy.config.attr("jax_enable_x64"))) {
+    if (plan.matches(outline) && (plan.buffers_.empty() || plan.can_pack_now())) {
       return nb::borrow(rival);
     }
   }

@@ -20,7 +20,6 @@ class Plan {
   static int traverse(PyObject* self, visitproc visit, void* arg);
 
   uint64_t key() const { return key_; }
-  nb::object payload() const { return payload_; }
   nb::object leaves(nb::handle tree) const;
   nb::object gather(nb::handle tree) const;
   nb::object rebuild(nb::list leaves) const;
@@ -29,6 +28,7 @@ class Plan {
 
  private:
   bool matches(const Outline& outline) const;
+  bool can_pack_now() const;
   bool route(const Outline& outline, Refs<128>& flat) const;
   nb::object gathered(const Outline& outline) const;
   static nb::object find(nb::handle plans, const Outline& outline);

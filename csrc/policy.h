@@ -23,6 +23,7 @@ struct Policy {
   nb::handle child;  // marks a child among an Aux's values
   nb::handle record_name;
   nb::handle pins_by_id;
+  nb::handle harmless_callables;
   nb::handle config;  // jax.config
   nb::handle empty;   // numpy.empty
   nb::handle flatten_one_level;

@@ -132,20 +132,17 @@ class Tokens {
       return policy.call("static_key", nb::handle(value), strict, site.cls, site.name, site.owner,
                          depth);
     };
-    if (kind != Kind::kIdentity) return push_hashed(kind == Kind::kValue ? value : key().ptr());
+    if (kind != Kind::kIdentity && kind != Kind::kValue) return push_hashed(key().ptr());
     if (may_hold_a_part(value)) key();  // only to be refused, if need be
-    add_marker(value);
+    kind == Kind::kValue ? push_hashed(value) : add_marker(value);
   }
 
-  // Whether a function closes over something that might belong to a model, which the policy checks.
+  // Whether it is a callable that the policy has yet to clear. Those of NumPy, which take no weak
+  // references, hold nothing.
   static bool may_hold_a_part(PyObject* value) {
-    PyObject* cells = PyFunction_Check(value) ? PyFunction_GET_CLOSURE(value) : nullptr;
-    for (Py_ssize_t index = 0; cells && index < PyTuple_GET_SIZE(cells); ++index) {
-      nb::object held = nb::steal(PyCell_Get(PyTuple_GET_ITEM(cells, index)));
-      PyTypeObject* type = held ? Py_TYPE(held.ptr()) : nullptr;
-      if (type && (type == &PyList_Type || type == &PyDict_Type || find_node(type))) return true;
-    }
-    return false;
+    PyTypeObject* type = Py_TYPE(value);
+    return type->tp_call && type->tp_weaklistoffset && !PyType_Check(value) &&
+           !find_in_dict(policy.harmless_callables, checked(PyLong_FromVoidPtr(value)));
   }
 
   // For tokens that are not one object.

@@ -224,3 +224,10 @@ def test_a_function_that_refers_to_itself_is_collected():
     watched = make()
     gc.collect()
     assert watched() is None
+
+
+def test_disable_jit_hands_over_the_very_numbers():
+    fn = sw.jit(lambda a, b: (a, b))
+    assert isinstance(fn(0.1, 2.0)[0], jax.Array)
+    with jax.disable_jit():
+        assert [type(x) for x in fn(0.1, 2.0)] == [float, float]

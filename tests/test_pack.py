@@ -115,3 +115,8 @@ def test_the_layout_is_part_of_the_structure():
 def test_a_reduced_buffer_is_refused():
     with raises(ValueError, "Packed.buffers", "size 7"):
         tree_map(jnp.sum, sw.pack(scene())).unpack()
+
+
+def test_a_mismatch_shows_both_structures():
+    [difference] = sw.diff(sw.pack({"a": 1.0}), sw.pack({"b": 1.0}))
+    assert "'a'" in difference.left and "'b'" in difference.right

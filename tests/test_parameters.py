@@ -212,3 +212,14 @@ def test_pickles_and_copies():
     for twin in (pickle.loads(pickle.dumps(p)), copy.deepcopy(p)):
         assert twin.names == p.names
         assert_same_tree(twin.unravel(np.arange(5)), p.unravel(np.arange(5)))
+
+
+@pytest.mark.parametrize("xp", [np, jnp])
+def test_made_under_a_trace_it_carries_the_gradients_of_fixed_numbers(xp):
+    def total(model):
+        p = sw.Parameters(model, fixed=["w[0]", "a"], tied={"b": "a"})
+        new = p.unravel(xp.ones(1))
+        return 2 * new["w"].sum() + 3 * new["b"]
+
+    slopes = jax.jit(jax.grad(total))({"a": 1.0, "b": 1.0, "w": jnp.ones(2)})
+    assert (slopes["a"], slopes["b"], slopes["w"].tolist()) == (3, 0, [2, 0])

@@ -3,12 +3,25 @@ import dataclasses
 import functools
 import itertools
 import types
+import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import Bag, Pair, Tuned, arr, counting, leaves, raises, rebuilt, structure, tree_map
+from support import (
+    Bag,
+    Pair,
+    Tuned,
+    arr,
+    counting,
+    leaves,
+    raises,
+    rebuilt,
+    structure,
+    through_jit,
+    tree_map,
+)
 
 import sapwood as sw
 
@@ -191,6 +204,19 @@ def test_rebuilt_instances_get_their_own_containers():
         lambda bag: lambda: bag.x,
         lambda bag: functools.partial(getattr, bag, "x"),
         lambda bag: [bag.read],
+        lambda bag: jax.jit(bag.read),
+        lambda bag: sw.jit(bag.read),
+        lambda bag: jax.vmap(jax.checkpoint(bag.read)),
+        lambda bag: jax.grad(lambda v: v * bag.x),
+        lambda bag: jax.custom_jvp(bag.read),
+        lambda bag: functools.lru_cache(bag.read),
+        lambda bag: functools.partial(jax.jit(bag.read)),
+        lambda bag: lambda held=bag: held.x,
+        lambda bag: lambda *, held={"bag": (bag,)}: held,
+        lambda bag: (lambda read: lambda: read())(bag.read),
+        weakref.ref,
+        weakref.proxy,
+        lambda bag: weakref.WeakMethod(bag.read),
     ],
 )
 def test_a_callable_that_leads_back_to_its_instance_is_refused(tie):
@@ -208,6 +234,9 @@ def test_a_callable_that_leads_back_to_its_instance_is_refused(tie):
     "tie",
     [
         lambda parts: parts[0].__reduce_ex__,
+        lambda parts: parts.__getitem__,
+        lambda parts: parts.copy,
+        lambda parts: jax.jit(lambda: parts[0].x),
         lambda parts: (lambda part: lambda: part.x)(parts[0]),
         lambda parts: lambda: parts[0].x,
         lambda parts: functools.partial(getattr, parts[0], "x"),
@@ -217,6 +246,60 @@ def test_a_callable_that_holds_a_part_of_its_instance_is_refused(tie):
     parts = [Bag(x=1.0)]
     with raises(TypeError, "Bag.callback", "a part of it"):
         leaves(Bag(parts=parts, callback=tie(parts)))
+
+
+@pytest.mark.parametrize("tie", [weakref.ref, lambda model: lambda: model.x])
+def test_a_reference_to_the_model_around_an_instance_is_refused(tie):
+    model = Bag(x=1.0)
+    model.parts = [Bag(parent=tie(model))]
+    with raises(TypeError, "Bag.parent", "around it"):
+        leaves(model)
+
+
+def test_a_closure_is_looked_at_again_until_its_cells_are_filled():
+    bag = Bag(x=1.0, callback=lambda: later.x)
+    assert leaves(bag) == [1.0]
+    later = bag
+    with raises(TypeError, "Bag.callback"):
+        leaves(bag)
+
+
+def test_a_cleared_callable_does_not_vouch_for_the_next_at_its_address():
+    for _ in range(20):
+        assert leaves(Bag(x=1.0, callback=lambda: 0)) == [1.0]
+        bag = Bag(x=1.0)
+        bag.callback = lambda: bag.x
+        with raises(TypeError, "Bag.callback"):
+            leaves(bag)
+
+
+@pytest.mark.parametrize(
+    "tool", [jnp.tanh, jnp.add, jax.nn.relu, np.exp, sw.jit(abs), sw.Parameters({"a": 1.0})]
+)
+def test_library_functions_and_sapwoods_own_objects_are_static(tool):
+    bag = Bag(x=1.0, tool=tool)
+    assert sw.paths(bag) == ["x"]
+    assert through_jit(bag).tool is tool
+
+
+@pytest.mark.parametrize(
+    "holder",
+    [
+        types.SimpleNamespace(a=2.0),
+        [types.SimpleNamespace(a=(1, 2.0))],
+        collections.deque([type("Unseen", (), {})()]),
+        type("Shelf", (list,), {})([Bag(a=2.0)]),
+        type("Table", (dict,), {})(a=2.0),
+        dataclasses.make_dataclass("Compact", ["a"], slots=True)(2.0),
+    ],
+)
+def test_parameters_that_jax_cannot_reach_get_one_warning(holder):
+    model = sw.register_model(type("Holding", (Bag,), {}))(x=1.0, held=holder)
+    with pytest.warns(sw.SapwoodWarning, match="Holding.held .*static='Holding.held'") as seen:
+        assert leaves(model) == leaves(model) == [1.0]
+    assert len(seen) == 1
+    meant = sw.register_model(type("Holding", (Bag,), {}), static="Holding.held")
+    assert leaves(meant(x=1.0, held=holder)) == [1.0]  # a warning would fail the test
 
 
 def test_a_method_of_any_part_with_parameters_is_refused():

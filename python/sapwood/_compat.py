@@ -17,7 +17,9 @@ _registry: Any = jax.tree_util.default_registry
 
 # The one-level functions in `jax.tree_util` are newer, and raise for a leaf.
 flatten_one_level: Callable[[Any], tuple[Any, Any] | None] = _registry.flatten_one_level
-structure: Callable[..., Any] = jax.tree.structure  # JAX's own annotation does not resolve
+# JAX's own annotations for these do not resolve.
+structure: Callable[..., Any] = jax.tree.structure
+flatten: Callable[[Any], tuple[list[Any], Any]] = jax.tree.flatten
 
 
 def flatten_one_level_with_keys(value: Any) -> tuple[Any, Any] | None:

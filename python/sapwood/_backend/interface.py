@@ -43,7 +43,7 @@ class Kind(enum.IntEnum):
 
 
 class Found:
-    """Bits that say what a value and its containers hold."""
+    """Bits that say what a value and its containers hold. `None` sets no bit."""
 
     TRACED: Final = 1
     UNSEEN: Final = 2  # an instance of a class that could be registered, but is not
@@ -104,8 +104,6 @@ class Plan(Protocol):
 
     @property
     def key(self) -> int: ...
-    @property
-    def payload(self) -> Any: ...
 
     def leaves(self, tree: Any, /) -> list[Any] | None:
         """The leaves in JAX's order, or None if the structure is another."""
@@ -169,7 +167,8 @@ class Backend(Protocol):
     ) -> tuple[Any, tuple[Any, ...] | None] | None:
         """Walk once, and return the matching plan's payload and what it gathers; None on a miss.
 
-        `plans` is keyed by `Plan.key`. A plan with buffers matches only in the x64 mode it names.
+        `plans` is keyed by `Plan.key`. A plan with buffers matches only in the x64 mode it names,
+        and not under `jax.disable_jit`.
         """
 
     @property

@@ -9,6 +9,7 @@ import weakref
 from typing import Any
 
 from sapwood._backend.statics import same_static
+from sapwood._backend.values import forget_with
 
 by_id: dict[int, dict[Any, Any]] = {}
 _watchers: dict[int, weakref.ref[Any]] = {}
@@ -16,14 +17,8 @@ _watchers: dict[int, weakref.ref[Any]] = {}
 
 def pin(obj: object, pinned: dict[Any, Any]) -> None:
     """Replace the instance's pins. `pinned` is shared, and must not change afterwards."""
-    address = id(obj)
-
-    def forget(_: object, tables: Any = (by_id, _watchers)) -> None:
-        for table in tables:  # bound early: globals may be gone at exit
-            table.pop(address, None)
-
-    _watchers[address] = weakref.ref(obj, forget)
-    by_id[address] = pinned
+    _watchers[id(obj)] = forget_with(obj, by_id, _watchers)
+    by_id[id(obj)] = pinned
 
 
 def holds(pinned: dict[Any, Any], name: object, value: object) -> bool:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from sapwood import _compat
-from sapwood._backend import pins, recursion, statics, values
+from sapwood._backend import captures, pins, recursion, statics, values
 from sapwood._backend.interface import CHILD, MAX_DEPTH, RECORD, Aux
 from sapwood._errors import DeclarationError, StructureError, brief, type_name
 
@@ -18,6 +18,7 @@ kind_of = values.kind_of
 scan = values.scan
 static_key = statics.static_key
 snapshot = statics.snapshot
+harmless_callables = captures.harmless
 pins_by_id = pins.by_id
 pin = pins.pin
 pin_holds = pins.holds

@@ -1,25 +1,26 @@
 """What it means for two static values to be the same, and which values are refused."""
 
 import collections
-import contextlib
 import copy
 import dataclasses
 import functools
 import math
 import types
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from sapwood import _compat
-from sapwood._backend import classes, values
+from sapwood._backend import captures, classes, values
 from sapwood._backend.interface import MAX_DEPTH, Found, Kind
-from sapwood._errors import StaticValueError, type_name
+from sapwood._errors import SapwoodWarning, StaticValueError, type_name
 from sapwood._steps import attribute
 
 _MAPPINGS = (dict, types.MappingProxyType, collections.ChainMap)
 _COLLECTIONS = (tuple, list, set, frozenset, collections.deque)
+_warned: set[tuple[type, object]] = set()
 
 
 class _Same:
@@ -81,9 +82,10 @@ class _Keyer:
     def refuse_owner(self) -> StaticValueError:
         return self.refuse(
             f"a method, closure or other reference that leads back to its own "
-            f"{self.cls.__name__}, or to a part of it",
+            f"{self.cls.__name__}, to a part of it or to the model around it",
             "After a transform it would still read the old values, and gradients would be wrong. "
-            "Store a plain function that takes the instance, or make the attribute transient.",
+            "Store a plain function that takes the instance, or make the attribute transient. "
+            "For a class with no parameters of your fit, use register_model(opaque=...).",
         )
 
     def key(self, value: Any, strict: bool, depth: int) -> tuple[Any, ...]:
@@ -117,14 +119,13 @@ class _Keyer:
 
     def object_key(self, value: Any, strict: bool, depth: int) -> tuple[Any, ...]:
         cls = type(value)
-        if cls is types.FunctionType:
-            self.refuse_own_parts(_closed_over(value))
+        if captures.leads_back(value, self.owner):
+            raise self.refuse_owner()
         if values.kind_of(value) is Kind.IDENTITY:
             return (_Same(value),)
         if cls is types.MethodType:
             return cls, _Same(value.__func__), self.receiver_key(value.__self__, depth)
         if cls is functools.partial:
-            self.refuse_own_parts([value.func, *value.args, *value.keywords.values()])
             return cls, self.key((value.func, value.args, value.keywords), False, depth + 1)
         if isinstance(value, float | np.floating):
             return cls, _float_key(value)
@@ -142,21 +143,10 @@ class _Keyer:
             return cls, inside
         return cls, _Equal(value) if hashable else _Same(value), inside
 
-    def refuse_own_parts(self, captured: Iterable[object]) -> None:
-        """A callable would go on reading the original of any part of its owner that it holds."""
-        suspects = {
-            id(each)
-            for each in captured
-            if type(each) in values.declared or type(each) in (list, dict)
-        }
-        if suspects and not suspects.isdisjoint(_traced_parts(self.owner)):
-            raise self.refuse_owner()
-
     def receiver_key(self, receiver: object, depth: int) -> object:
-        self.refuse_own_parts([receiver])
         if type(receiver) not in values.declared:
             return _Same(receiver)
-        if any(values.scan(part, False) & Found.TRACED for part in _traced_values(receiver)):
+        if values.scan(captures.traced_values(receiver), False) & Found.TRACED:
             raise self.refuse(
                 f"a method of a {type_name(receiver)} that has parameters",
                 "Gradients would not reach them. Store that part itself, or "
@@ -169,35 +159,27 @@ class _Keyer:
         parts = _parts(value)
         if parts is None:
             return None
-        keys = [self.key(part, strict, depth + 1) for part in tuple(parts)]
+        parts = tuple(parts)
+        keys = [self.key(part, strict, depth + 1) for part in parts]
+        if not _compat.is_node(value):
+            self.warn_if_hiding(value, parts)
         return frozenset(keys) if isinstance(value, set | frozenset) else tuple(keys)
 
-
-def _closed_over(function: Any) -> Iterator[object]:
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # not yet assigned
-            yield cell.cell_contents
-
-
-def _traced_values(obj: object) -> list[Any]:
-    spec = values.declared[type(obj)]
-    return [value for name, value in spec.kept(obj).items() if spec.may_be_child(name)]
-
-
-def _traced_parts(owner: object) -> set[int]:
-    """The ids of the owner, and of the parts and containers below it that hold parameters."""
-    found, pending = set(), [owner]
-    while pending:
-        part = pending.pop()
-        if id(part) in found:
-            continue
-        if type(part) in values.declared:
-            found.add(id(part))
-            pending += _traced_values(part)
-        elif (items := values.container_items(part)) and values.scan(part, False) & Found.TRACED:
-            found.add(id(part))
-            pending += items
-    return found
+    def warn_if_hiding(self, holder: object, parts: tuple[Any, ...]) -> None:
+        """Parameters must not turn static unnoticed, just because JAX cannot see into a holder."""
+        site, spec = (self.cls, self.name), values.declared.get(self.cls)
+        if spec is None or site in _warned or not spec.may_be_child(self.name):
+            return
+        if values.scan(parts, False) & (Found.TRACED | Found.UNSEEN):
+            warnings.warn(
+                f"{attribute(*site)} holds a {type_name(holder)} with floats or parts of a model "
+                "in it. JAX cannot look inside, so they are constants, and get no gradient. Use a "
+                "dict, a list or a sapwood.dataclass; or, if they are meant to be constants, "
+                f"register_model(static={attribute(*site)!r}).",
+                SapwoodWarning,
+                stacklevel=1,  # how far up the user's code is depends on the transform
+            )
+            _warned.add(site)
 
 
 def _parts(value: Any) -> Iterable[Any] | None:

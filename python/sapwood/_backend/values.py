@@ -5,6 +5,7 @@ import enum
 import functools
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
@@ -65,7 +66,18 @@ def _is_node(value: object) -> bool:
 
 ATOMS = frozenset({type(None), bool, int, str, bytes})
 _COMPARED_BY_IDENTITY = (type, types.FunctionType, types.ModuleType, enum.Enum, Interned)
-_MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
+DICTS = (dict, collections.OrderedDict, collections.defaultdict)
+
+
+def forget_with(obj: object, *tables: dict[int, Any]) -> weakref.ref[Any]:
+    """While the result is kept, the tables lose `id(obj)` before that address can be reused."""
+    address = id(obj)
+
+    def forget(_: object) -> None:
+        for table in tables:
+            table.pop(address, None)
+
+    return weakref.ref(obj, forget)
 
 
 def is_array(value: object) -> bool:
@@ -77,7 +89,7 @@ def container_items(value: Any) -> Iterable[Any] | None:
     cls = type(value)
     if cls is tuple or cls is list or (isinstance(value, tuple) and hasattr(value, "_fields")):
         return value  # type: ignore[no-any-return]
-    return value.values() if cls in _MAPPINGS else None
+    return value.values() if cls in DICTS else None
 
 
 def kind_of(value: object) -> Kind:
@@ -119,7 +131,7 @@ def scan(value: Any, register: bool, depth: int = 0) -> int:
     if cls is float or cls in declared:
         return Found.TRACED
     if cls in ATOMS:
-        return Found.INT if cls is int else Found.OTHER
+        return 0 if value is None else Found.INT if cls is int else Found.OTHER
     items = container_items(value)
     if items is not None:
         if depth > MAX_DEPTH:

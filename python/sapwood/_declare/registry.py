@@ -144,7 +144,7 @@ def is_opaque(cls: type) -> bool:
 def why_not_registrable(cls: type) -> str | None:
     """Leaf types are ruled out here, so that flatten needs no guard against them."""
     if classes.is_library_class(cls):
-        return "it belongs to the standard library, NumPy or JAX"
+        return "it belongs to the standard library, NumPy, JAX or sapwood"
     if issubclass(cls, (enum.Enum, values.Interned, jax.Array, _compat.Tracer)):
         return "it is a leaf type"
     if classes.has_c_state(cls):

@@ -119,7 +119,7 @@ class Jitted(core.Caller, Generic[_Args, _Result]):  # type: ignore[misc,name-de
         return args, kwargs | dict.fromkeys(names), statics
 
     def _call_in_full(self, args: Any, kwargs: Any) -> Any:
-        if self._packs:
+        if self._packs and not jax.config.jax_disable_jit:
             dynamic_args, dynamic_kwargs, statics = self._without_statics(args, kwargs)
             tree = dynamic_args, dynamic_kwargs
             found = core.dispatch(self._plans, tree)
@@ -133,7 +133,7 @@ class Jitted(core.Caller, Generic[_Args, _Result]):  # type: ignore[misc,name-de
     def _add_plan(self, tree: Any) -> tuple[Any, Any]:
         for part in argument_parts(self._fn, *tree):
             part.leaves()  # refuses a cycle, which JAX's walk would not survive
-        leaves, treedef = jax.tree.leaves(tree), _compat.structure(tree)
+        leaves, treedef = _compat.flatten(tree)
         groups = _group_scalars(leaves)
         packed = {index for group in groups.values() for index in group}
         passed = [index for index in range(len(leaves)) if index not in packed]

@@ -52,7 +52,8 @@ class Packing(values.Interned):
         def shown(entry: Entry) -> str:
             return f"{'weak ' * entry[2]}{entry[0]}{list(entry[1])}" if entry else "unpacked"
 
-        return f"<{listing(dict.fromkeys(map(shown, self.entries)), 3)}>"
+        tree = str(self.treedef).removeprefix("PyTreeDef(").removesuffix(")")
+        return f"<{listing(dict.fromkeys(map(shown, self.entries)), 3)} in {tree}>"
 
     def __reduce__(self) -> Any:
         return packing_for, (self.treedef, self.entries)

@@ -140,7 +140,8 @@ class Parameters(Generic[_Model]):
                 return self._plan.rebuild(vector.tolist())  # type: ignore[no-any-return]
         else:
             vector = self._checked(vector)
-        made = (scatterer.on_host if type(vector) is np.ndarray else scatterer.on_device)(vector)
+        stays_on_host = type(vector) is np.ndarray and not scatterer.is_traced
+        made = (scatterer.on_host if stays_on_host else scatterer.on_device)(vector)
         return self._plan.rebuild(scatterer.in_leaf_order(made, vector.shape[:-1]))  # type: ignore[no-any-return]
 
     def _checked(self, vector: Any) -> Any:

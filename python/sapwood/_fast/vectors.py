@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sapwood import _compat
 from sapwood._backend.interface import Buffer
 from sapwood._fast.buffers import Piece, cut, weaken
 from sapwood._fast.numbering import Indices, Leaf, Numbering
@@ -89,6 +90,7 @@ class Scatterer:
         # Fixed numbers that a rebuilt leaf needs are appended to the vector.
         needed = np.setdiff1d(source[changes], np.flatnonzero(is_free))
         self.constants = _read(numbering, needed)
+        self.is_traced = isinstance(self.constants, _compat.Tracer)
         position = np.cumsum(is_free) - 1
         position[needed] = size + np.arange(needed.size)
 
@@ -156,15 +158,18 @@ class Scatterer:
 
 
 def _read(numbering: Numbering, needed: Indices) -> Any:
-    """The values of some numbers, in order."""
-    chunks = [np.empty(0)]
+    """The values of some numbers, in order. They are on the host, unless one is traced."""
+    chunks: list[Any] = [np.empty(0)]
     bounds = np.searchsorted(needed, numbering.starts)
     for index, leaf in enumerate(numbering.leaves):
         if leaf and bounds[index] < bounds[index + 1]:
             offsets = needed[bounds[index] : bounds[index + 1]] - numbering.starts[index]
-            value = jax.device_get(numbering.parts[index].value)
-            chunks.append(leaf.numbers(value, np)[offsets].astype(np.float64))
-    return np.concatenate(chunks)
+            value = numbering.parts[index].value
+            if isinstance(value, _compat.Tracer):
+                chunks.append(leaf.numbers(value, jnp)[offsets])
+            else:
+                chunks.append(leaf.numbers(jax.device_get(value), np)[offsets].astype(np.float64))
+    return (jnp if any(isinstance(c, _compat.Tracer) for c in chunks) else np).concatenate(chunks)
 
 
 def _broadcast(value: Any, batch: tuple[int, ...]) -> Any:

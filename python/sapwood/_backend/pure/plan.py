@@ -100,6 +100,9 @@ class Plan:
         found = _outline(tree, self.outline.typed)
         return found.leaves if found and found.same(self.outline) else None
 
+    def can_pack_now(self) -> bool:
+        return self.x64 == policy.config.jax_enable_x64 and not policy.config.jax_disable_jit
+
     def route(self, leaves: list[Any]) -> tuple[Any, ...] | None:
         vectors = [_fill(buffer, leaves, self.outline.typed) for buffer in self.buffers]
         if any(vector is None for vector in vectors):
@@ -123,8 +126,7 @@ def dispatch(
     found = _outline(tree, True)
     if found is not None:
         for plan in plans.get(hash(tuple(found.codes)), ()):
-            is_usable = not plan.buffers or plan.x64 == policy.config.jax_enable_x64
-            if is_usable and found.same(plan.outline):
+            if found.same(plan.outline) and (not plan.buffers or plan.can_pack_now()):
                 return plan.payload, plan.route(found.leaves)
     return None
 
