@@ -44,6 +44,7 @@ class _Reader:
     def __init__(self, reading: Reading) -> None:
         self.reading = reading
         self.splits: dict[tuple[bool, ...], _Split] = {}
+        # One for each row of types, so that it tells 1 from True. Their static values are atoms.
         self.by_types: dict[tuple[type, ...], _Split] = {}
         rules = reading.layout.rules
         by_value = any(rule >= Rule.DYNAMIC for rule in rules)
@@ -70,8 +71,8 @@ class _Reader:
         if split is None:
             split = self.splits[tuple(verdicts)] = _Split(reading, verdicts)
         is_decided_by_types = all(type(v) in values.ATOMS or _is_always_traced(v) for v in stored)
-        if is_decided_by_types and not pinned:
-            self.by_types[tuple(map(type, stored))] = split
+        if is_decided_by_types and not pinned and _all_atoms(map(type, split.statics(stored))):
+            self.by_types[tuple(map(type, stored))] = _Split(reading, verdicts)
         return split
 
 
@@ -153,18 +154,21 @@ def flatten(obj: Any, /) -> tuple[tuple[Any, ...], Aux]:
         state = node.with_slots(obj) if node.slots else dict.copy(node.dict_of(obj))
         names, stored = tuple(state), tuple(state.values())
         reader = node.readers.get(names) or node.new_reader(names)
-        split = (
-            reader.fixed
-            or (id(obj) not in _pinned and reader.by_types.get(tuple(map(type, stored))))
-            or reader.split(obj, stored)
-        )
-        statics = split.statics(stored)
-        types = tuple(map(type, statics))
-        if _all_atoms(types):
-            key = (split, types, statics)  # the types first, so that 1 never meets True
-            aux = recent.get(key) or remember(key, split.aux(stored, obj))
+        split = reader.fixed
+        key: tuple[Any, ...] = ()
+        if (
+            not split
+            and id(obj) not in _pinned
+            and (split := reader.by_types.get((*map(type, stored),)))
+        ):
+            key = (split, split.statics(stored))
         else:
-            aux = split.aux(stored, obj)
+            split = split or reader.split(obj, stored)
+            statics = split.statics(stored)
+            types = (*map(type, statics),)
+            if _all_atoms(types):
+                key = (split, types, statics)  # the types first, so that 1 never meets True
+        aux = recent.get(key) or remember(key, split.aux(stored, obj))
         children = split.children(stored)
         if _time_to_look():
             _look_for_trouble(obj, children)

@@ -125,9 +125,10 @@ def intern(layout: Layout, stored: tuple[Any, ...], owner: object) -> Aux:
     return _find_or_add(fresh.key, fresh) or fresh
 
 
-def remember(key: object, aux: Aux) -> Aux:
+def remember(key: tuple[Any, ...], aux: Aux) -> Aux:
+    """An empty key stands for values that are not all atoms."""
     texts = (value for value in aux.values if type(value) in (str, bytes))
-    if all(len(text) <= _LONGEST_KEPT_TEXT for text in texts):
+    if key and all(len(text) <= _LONGEST_KEPT_TEXT for text in texts):
         if len(recent) >= _KEPT_RECENT:
             recent.clear()
         recent[key] = aux
