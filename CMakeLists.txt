@@ -21,12 +21,14 @@ nanobind_add_module(
   csrc/callbacks.cpp
   csrc/children.cpp
   csrc/descent.cpp
+  csrc/flatten.cpp
   csrc/module.cpp
-  csrc/nodes.cpp
   csrc/plan.cpp
+  csrc/reader.cpp
   csrc/scalars.cpp
   csrc/statics.cpp
-  csrc/types.cpp)
+  csrc/types.cpp
+  csrc/unflatten.cpp)
 
 if(NOT MSVC)
   target_compile_options(_native PRIVATE -Wall -Wextra -O2)  # -O3 vectorizes loops of three items

@@ -3,8 +3,9 @@
 #include "boundary.h"
 #include "children.h"
 #include "descent.h"
-#include "nodes.h"
+#include "flatten.h"
 #include "types.h"
+#include "unflatten.h"
 
 namespace sapwood {
 namespace {
@@ -26,16 +27,16 @@ nb::object keyed_children(const Aux& aux, nb::handle children) {
   return make_children(pairs.begin(), pairs.size());
 }
 
-NB_NOINLINE Node* await_node(PyObject* obj) {
+NB_NOINLINE Reader* await_reader(PyObject* obj) {
   policy.call("await_registration");
-  Node* node = find_node(Py_TYPE(obj));
-  if (!node) policy.raise("undeclared_error", nb::handle(obj));
-  return node;
+  Reader* reader = find_reader(Py_TYPE(obj));
+  if (!reader) policy.raise("undeclared_error", nb::handle(obj));
+  return reader;
 }
 
-NB_NOINLINE nb::object flatten_in_full(Node& node, PyObject* obj, AuxRef& aux) {
+NB_NOINLINE nb::object flatten_in_full(Reader& reader, PyObject* obj, AuxRef& aux) {
   Flattened flat;
-  flatten(node, obj, flat);
+  flatten(reader, obj, flat);
   aux = std::move(flat.aux);
   return make_children(flat.children.begin(), flat.children.size());
 }
@@ -44,11 +45,11 @@ template <bool kWithKeys>
 PyObject* flatten_callback(PyObject*, PyObject* obj) {
   PyObject* result = at_boundary([&] {
     watch_descent(obj);
-    Node* node = find_node(Py_TYPE(obj));
-    if (NB_UNLIKELY(!node)) node = await_node(obj);
+    Reader* reader = find_reader(Py_TYPE(obj));
+    if (NB_UNLIKELY(!reader)) reader = await_reader(obj);
     Peeked flat;
-    nb::object children = peek(*node, obj, flat) ? make_children(flat.children, flat.child_count)
-                                                 : flatten_in_full(*node, obj, flat.aux);
+    nb::object children = peek(*reader, obj, flat) ? make_children(flat.children, flat.child_count)
+                                                   : flatten_in_full(*reader, obj, flat.aux);
     if (kWithKeys) children = keyed_children(*flat.aux.aux, children);
     return make_pair(std::move(children), std::move(flat.aux.object));
   });

@@ -1,25 +1,22 @@
-// Flatten and unflatten.
+// Splits an instance into its children and its aux data.
 #pragma once
 
 #include "statics.h"
 
 namespace sapwood {
 
-class Node;
+class Reader;
 
 // One level of an instance.
 struct Flattened {
-  Refs<> stored;      // everything that the instance held, which keeps `children` alive
+  Refs<> stored;      // keeps `children` alive
   Borrowed children;  // in leaf order
   AuxRef aux;
 };
 
-// Starts, or starts afresh, to handle a class. `read` is called for what `readings` lacks.
-void declare(nb::type_object cls, nb::tuple slots, nb::dict readings, nb::object read);
-
 // One level of an ordinary instance. The children are borrowed: own them before any code runs.
 struct Peeked {
-  static constexpr size_t kMost = 24;
+  static constexpr size_t kMost = Atoms::kMost;
   PyObject* children[kMost];
   size_t child_count;
   AuxRef aux;
@@ -27,12 +24,9 @@ struct Peeked {
 
 // The short path, for an instance with a known attribute set whose statics are interned atoms.
 // Runs no Python code. If it returns false, `flatten` has the answer.
-bool peek(Node& node, PyObject* obj, Peeked& out);
+bool peek(const Reader& reader, PyObject* obj, Peeked& out);
 
-// `node` is the one of `obj`'s exact type.
-void flatten(Node& node, PyObject* obj, Flattened& out);
-
-// `children` has `aux.child_count` items, which the caller keeps alive.
-nb::object unflatten(const Aux& aux, PyObject* const* children);
+// `reader` is the one of `obj`'s exact type.
+void flatten(Reader& reader, PyObject* obj, Flattened& out);
 
 }  // namespace sapwood

@@ -58,6 +58,8 @@ struct Layout {
   std::vector<Attribute> attributes;
   bool by_value = false;
   bool uses_dict = false;
+  // Where SharedValues keeps those that are not slots. Empty until a rebuild has shown it.
+  mutable std::vector<uint32_t> shared_indices;
 };
 
 }  // namespace sapwood

@@ -3,8 +3,9 @@
 
 #include "callbacks.h"
 #include "children.h"
-#include "nodes.h"
 #include "plan.h"
+#include "reader.h"
+#include "statics.h"
 #include "types.h"
 
 namespace sapwood {

@@ -1,8 +1,9 @@
 #include "plan.h"
 
 #include "boundary.h"
-#include "nodes.h"
+#include "flatten.h"
 #include "types.h"
+#include "unflatten.h"
 
 namespace sapwood {
 namespace {
@@ -81,14 +82,14 @@ class Outline {
       return add_leaf(value, true);
     }
     TypeInfo info = type_info(value);
-    if (info.node) return walk_node(*info.node, value, depth);
+    if (info.reader) return walk_node(*info.reader, value, depth);
     if (info.kind == Kind::kNode || info.kind == Kind::kAsk) return walk_foreign(value, depth);
     add_leaf(value, info.kind == Kind::kNumber);
   }
 
-  NB_NOINLINE void walk_node(Node& node, PyObject* obj, int depth) {
+  NB_NOINLINE void walk_node(Reader& reader, PyObject* obj, int depth) {
     Peeked flat;
-    if (!peek(node, obj, flat)) return walk_node_in_full(node, obj, depth);
+    if (!peek(reader, obj, flat)) return walk_node_in_full(reader, obj, depth);
     Refs<> children;
     for (size_t index = 0; index < flat.child_count; ++index)
       children.push_back(flat.children[index]);
@@ -96,9 +97,9 @@ class Outline {
     walk_all(children, depth);
   }
 
-  NB_NOINLINE void walk_node_in_full(Node& node, PyObject* obj, int depth) {
+  NB_NOINLINE void walk_node_in_full(Reader& reader, PyObject* obj, int depth) {
     Flattened flat;
-    flatten(node, obj, flat);
+    flatten(reader, obj, flat);
     add_aux(flat.aux);
     walk_all(flat.children, depth);
   }

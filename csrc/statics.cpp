@@ -7,13 +7,13 @@ namespace {
 
 // Null once the Aux is dying, or the collector has found it to be garbage.
 NB_INLINE nb::object strong_reference(const Aux& aux) {
-#if PY_VERSION_HEX >= 0x030D0000
+#ifdef Py_GIL_DISABLED
   PyObject* object = nullptr;
   PyWeakref_GetRef(aux.self.ptr(), &object);
   return nb::steal(object);
 #else
-  PyObject* object = PyWeakref_GET_OBJECT(aux.self.ptr());
-  return nb::borrow(object == Py_None ? nullptr : object);
+  PyObject* object = reinterpret_cast<PyWeakReference*>(aux.self.ptr())->wr_object;
+  return nb::borrow(object != Py_None && Py_REFCNT(object) > 0 ? object : nullptr);
 #endif
 }
 
@@ -31,19 +31,16 @@ class InternTable {
     return {};
   }
 
-  NB_INLINE AuxRef find_atoms(const Layout& layout, PyObject* const* atoms, uint64_t hash) {
+  NB_INLINE AuxRef find_atoms(const Atoms& atoms, uint64_t hash) {
     nb::ft_lock_guard lock(mutex_);
-    size_t count = layout.attributes.size();
     for (Aux* aux = bucket(hash); aux; aux = aux->next) {
-      PyObject* tokens = aux->tokens.ptr();
-      if (aux->hash != hash || aux->layout != &layout) continue;
-      if (static_cast<size_t>(PyTuple_GET_SIZE(tokens)) != count) continue;
+      if (aux->hash != hash || aux->layout != atoms.layout || aux->mask != atoms.mask) continue;
       size_t agreed = 0;
-      for (; agreed < count; ++agreed) {
-        PyObject* token = PyTuple_GET_ITEM(tokens, agreed);
-        if (atoms[agreed] != token && !same_atom(atoms[agreed], token)) break;
+      for (PyObject* value : aux->statics) {
+        if (atoms.items[agreed] != value && !same_atom(atoms.items[agreed], value)) break;
+        ++agreed;
       }
-      if (agreed < count) continue;
+      if (agreed < atoms.count) continue;
       if (nb::object object = strong_reference(*aux)) return {std::move(object), aux};
     }
     return {};
@@ -143,6 +140,8 @@ void take_values(Aux& aux, PyObject* const* values, nb::handle owner) {
       if (!aux.pins) aux.pins = nb::dict();
       aux.pins[nb::handle(attribute.name)] = copy;
     }
+    if (kept.size() < Atoms::kMost) aux.mask |= uint32_t{1} << kept.size();
+    aux.statics.push_back(copy.ptr());
     kept.push_back(copy.ptr());
   }
   aux.values = tuple_of(kept);
@@ -207,8 +206,13 @@ AuxRef intern(nb::handle layout_object, const Layout& layout, PyObject* const* v
   return found.aux ? std::move(found) : make_aux(layout_object, layout, values, owner, tokens);
 }
 
-AuxRef find_atoms(const Layout& layout, PyObject* const* atoms, uint64_t hash) {
-  return table.find_atoms(layout, atoms, hash);
+AuxRef find_atoms(const Atoms& atoms) {
+  uint64_t hash = address_of(atoms.layout), atom_hash;  // as Tokens would work it out
+  for (size_t index = 0; index < atoms.count; ++index) {
+    if (!hash_atom(atoms.items[index], atom_hash)) return {};
+    hash = mix(hash, atom_hash);
+  }
+  return table.find_atoms(atoms, hash);
 }
 
 void validate(PyObject* value, const Site& site) { Tokens(nullptr).add(value, true, site); }

@@ -26,7 +26,9 @@ struct Aux {
   nb::object pins;           // null, or the values that are static only because they are pinned
   std::vector<bool> copied;  // empty, or which values each rebuilt instance needs its own copy of
   size_t child_count = 0;
-  bool is_small = false;  // only small atoms, so a bounded cache may keep it alive
+  bool is_small = false;           // only small atoms, so a bounded cache may keep it alive
+  std::vector<PyObject*> statics;  // those of `values` that are not children, borrowed
+  uint32_t mask = 0;               // which of the first Atoms::kMost attributes they are
 
   // The intern table's links. It owns nothing: `self` says whether this Aux may still be used.
   uint64_t hash = 0;
@@ -43,8 +45,19 @@ struct AuxRef {
 AuxRef intern(nb::handle layout_object, const Layout& layout, PyObject* const* values,
               nb::handle owner);
 
-// The Aux whose values are these atoms, if it exists. `hash` is the one that Tokens would give.
-AuxRef find_atoms(const Layout& layout, PyObject* const* atoms, uint64_t hash);
+// An instance's static values, borrowed, in the hope that all of them are atoms.
+struct Atoms {
+  static constexpr size_t kMost = 32;  // attributes, static or not
+
+  const Layout* layout;
+  uint64_t addresses;  // a digest of the layout's and the items'
+  uint32_t mask;       // which attributes the items are
+  size_t count;
+  PyObject* items[kMost];
+};
+
+// The Aux with these values, if it exists and they are atoms. Runs no Python code.
+AuxRef find_atoms(const Atoms& atoms);
 
 // Throws unless the value could be static under Rule::kHashable.
 void validate(PyObject* value, const Site& site);

@@ -16,11 +16,11 @@ class TypeTable {
     return true;
   }
 
-  // Returns whether the type is new here. Only a node replaces an earlier entry.
+  // Returns whether the type is new here. Only a reader replaces an earlier entry.
   bool add(PyTypeObject* type, TypeInfo info) {
     nb::ft_lock_guard lock(mutex_);
     auto [entry, is_new] = all_.emplace(type, info);
-    if (info.node) entry->second = info;
+    if (info.reader) entry->second = info;
     front_for(type).type = nullptr;
     return is_new;
   }
@@ -111,14 +111,14 @@ TypeInfo type_info(PyObject* value) {
   return table.find(Py_TYPE(value), info) ? info : learn(value);
 }
 
-Node* find_node(PyTypeObject* type) {
+Reader* find_reader(PyTypeObject* type) {
   TypeInfo info;
-  return table.find(type, info) ? info.node : nullptr;
+  return table.find(type, info) ? info.reader : nullptr;
 }
 
-void set_node(PyTypeObject* type, Node* node) {
+void set_reader(PyTypeObject* type, Reader* reader) {
   Py_INCREF(type);  // as permanent as its registration with JAX
-  table.add(type, {Kind::kNode, node});
+  table.add(type, {Kind::kNode, reader});
 }
 
 bool is_plainly_traced(PyObject* value) {

@@ -5,19 +5,19 @@
 
 namespace sapwood {
 
-class Node;
+class Reader;
 
 struct TypeInfo {
   Kind kind;
-  Node* node;  // for the classes that sapwood registered
+  Reader* reader;  // for the classes that sapwood registered
 };
 
 // Asks the policy once per type. An entry dies with its type, so a reused address is safe.
 TypeInfo type_info(PyObject* value);
 
-// Null unless `set_node` was called for the type. Runs no Python code.
-Node* find_node(PyTypeObject* type);
-void set_node(PyTypeObject* type, Node* node);
+// Null unless `set_reader` was called for the type. Runs no Python code.
+Reader* find_reader(PyTypeObject* type);
+void set_reader(PyTypeObject* type, Reader* reader);
 
 // CPython walks the MRO for a `__dict__` when it makes a class, and caches the answer in it.
 inline bool has_instance_dict(PyTypeObject* type) { return type->tp_dictoffset != 0; }

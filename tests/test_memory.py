@@ -3,6 +3,7 @@ import dataclasses
 import gc
 import os
 import sys
+import sysconfig
 import tracemalloc
 import weakref
 
@@ -157,8 +158,15 @@ def test_an_instance_is_no_larger_than_its_standard_twin(slots):
         tracemalloc.stop()
         return size / len(kept)
 
-    def with_dict(obj):  # flatten reads `__dict__`, which CPython makes on demand
-        getattr(obj, "__dict__", None)
+    # Only the native core, on the Pythons whose layout it knows, does without a `__dict__` object.
+    is_free_threaded = sysconfig.get_config_var("Py_GIL_DISABLED")
+    needs_dict = sw.backend == "python" or is_free_threaded or sys.version_info >= (3, 15)
+
+    def as_sapwood_reads_it(obj):
+        if needs_dict and not slots:
+            vars(obj)
         return obj
 
-    assert bytes_each(sw.dataclass, rebuilt) <= bytes_each(dataclasses.dataclass, with_dict) + 8
+    most = bytes_each(dataclasses.dataclass, as_sapwood_reads_it) + 8
+    assert bytes_each(sw.dataclass, rebuilt) <= most
+    assert bytes_each(sw.dataclass, lambda obj: leaves(obj) and obj) <= most

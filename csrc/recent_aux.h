@@ -1,0 +1,57 @@
+// Finds aux data by the addresses of its static values, without reading them.
+//
+// Instances usually hold the very objects that earlier ones held: literals and small ints. An entry
+// owns its values, so an equal address is the same value. Needs the GIL.
+#pragma once
+
+#include "statics.h"
+
+namespace sapwood {
+
+class RecentAux {
+ public:
+  NB_INLINE AuxRef find(const Atoms& atoms) {
+    const Entry& entry = entry_for(atoms);
+    if (entry.layout != atoms.layout || entry.mask != atoms.mask) return {};
+    for (size_t index = 0; index < atoms.count; ++index) {
+      if (entry.atoms[index] != atoms.items[index]) return {};
+    }
+    return {nb::borrow(entry.aux), nb::inst_ptr<Aux>(entry.aux)};
+  }
+
+  // Frees only atoms, so it runs no user code.
+  void remember(const Atoms& atoms, const AuxRef& found) {
+    if (atoms.count > kMostAtoms || !found.aux->is_small) return;
+    Entry& entry = entry_for(atoms);
+    Entry old = entry;
+    entry = {atoms.layout,
+             atoms.mask,
+             static_cast<uint32_t>(atoms.count),
+             found.object.inc_ref().ptr(),
+             {}};
+    for (size_t index = 0; index < atoms.count; ++index) {
+      entry.atoms[index] = Py_NewRef(atoms.items[index]);
+    }
+    for (size_t index = 0; index < old.count; ++index) Py_DECREF(old.atoms[index]);
+    Py_XDECREF(old.aux);
+  }
+
+ private:
+  static constexpr size_t kMostAtoms = 5;  // which fills a cache line
+  static constexpr int kIndexBits = 10;
+
+  struct alignas(64) Entry {
+    const Layout* layout;  // kept alive by `aux`
+    uint32_t mask, count;
+    PyObject* aux;
+    PyObject* atoms[kMostAtoms];
+  };
+
+  NB_INLINE Entry& entry_for(const Atoms& atoms) {
+    return entries_[mix(0, atoms.addresses) >> (64 - kIndexBits)];
+  }
+
+  Entry entries_[1 << kIndexBits] = {};
+};
+
+}  // namespace sapwood

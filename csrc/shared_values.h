@@ -1,0 +1,94 @@
+// Direct access to the attributes of an ordinary instance.
+//
+// CPython keeps such an instance's attribute names once, in its class (PEP 412), and makes no
+// `__dict__` object until someone asks for it. Asking costs time and memory, and the public API has
+// no other way in. This is the one file that knows CPython's private layout. On a version that it
+// does not list, and on free-threaded builds, `of` finds nothing, and callers use the `__dict__`.
+#pragma once
+
+#include <vector>
+
+#include "refs.h"
+
+namespace sapwood {
+
+#if PY_VERSION_HEX < 0x030F0000 && !defined(Py_GIL_DISABLED) && !defined(PYPY_VERSION)
+#define SAPWOOD_KNOWS_LAYOUT 1
+#endif
+
+// An array of values, and the order in which they were set. Within one class, an index always
+// stands for the same name, and fits every instance. Valid only until Python code next runs.
+class SharedValues {
+ public:
+  // False if the instance has no `__dict__`, or one with keys of its own.
+  static NB_INLINE SharedValues of([[maybe_unused]] PyObject* obj) {
+    SharedValues found;
+#ifdef SAPWOOD_KNOWS_LAYOUT
+    PyTypeObject* type = Py_TYPE(obj);
+    if (!(type->tp_flags & Py_TPFLAGS_MANAGED_DICT)) return found;
+    found.base_ = in_instance(obj);
+    if (found.base_) return found;
+    auto* dict = reinterpret_cast<PyDictObject**>(obj)[-3];
+    if (dict && dict->ma_keys == reinterpret_cast<PyHeapTypeObject*>(type)->ht_cached_keys) {
+      found.base_ = reinterpret_cast<uint8_t*>(dict->ma_values);
+    }
+#endif
+    return found;
+  }
+
+  explicit operator bool() const { return base_ != nullptr; }
+  size_t size() const { return size_byte(); }
+
+  // The index of each attribute, in the order of the `__dict__`.
+  std::vector<uint32_t> indices() const {
+    std::vector<uint32_t> found;
+    for (size_t position = 0; position < size(); ++position) found.push_back(order_byte(position));
+    return found;
+  }
+
+  NB_INLINE bool has_indices(const std::vector<uint32_t>& expected) const {
+    if (size() != expected.size()) return false;
+    for (size_t position = 0; position < expected.size(); ++position) {
+      // A value is missing only while `dict.clear` is running a finalizer.
+      if (order_byte(position) != expected[position] || !items()[expected[position]]) return false;
+    }
+    return true;
+  }
+
+  PyObject** items() const { return reinterpret_cast<PyObject**>(base_) + kWordsBeforeItems; }
+
+  // Only for a new instance, which has no `__dict__` object to keep in step.
+  NB_INLINE void append(uint32_t index, PyObject* value) {
+    items()[index] = Py_NewRef(value);
+    order_byte(size_byte()++) = static_cast<uint8_t>(index);
+  }
+
+ private:
+#if PY_VERSION_HEX >= 0x030D0000
+  // The bytes capacity, size, embedded and valid; then the values; then the order.
+  static uint8_t* in_instance(PyObject* obj) {
+    if (!(Py_TYPE(obj)->tp_flags & Py_TPFLAGS_INLINE_VALUES)) return nullptr;
+    uint8_t* base = reinterpret_cast<uint8_t*>(obj) + Py_TYPE(obj)->tp_basicsize;
+    return base[3] ? base : nullptr;
+  }
+  static constexpr size_t kWordsBeforeItems = 1;
+  uint8_t& size_byte() const { return base_[1]; }
+  uint8_t& order_byte(size_t position) const {
+    return reinterpret_cast<uint8_t*>(items() + base_[0])[position];
+  }
+#else
+  // The order, backwards; then the size and one more byte; then the values, where `base_` points.
+  static uint8_t* in_instance(PyObject* obj) {
+    auto* before = reinterpret_cast<uint8_t**>(obj);
+    if (PY_VERSION_HEX < 0x030C0000) return before[-4];
+    return address_of(before[-3]) & 1 ? before[-3] + 1 : nullptr;  // if even, it is the dict
+  }
+  static constexpr size_t kWordsBeforeItems = 0;
+  uint8_t& size_byte() const { return base_[-2]; }
+  uint8_t& order_byte(size_t position) const { return *(base_ - 3 - position); }
+#endif
+
+  uint8_t* base_ = nullptr;
+};
+
+}  // namespace sapwood

@@ -1,0 +1,83 @@
+#include "unflatten.h"
+
+#include "shared_values.h"
+#include "types.h"
+
+namespace sapwood {
+namespace {
+
+// Whether a fresh split would move this child, or register a placeholder in it.
+NB_INLINE bool needs_record(const Layout& layout, const Layout::Attribute& attribute,
+                            PyObject* child) {
+  if (!looks_at_value(attribute.rule) || is_plainly_traced(child)) return false;
+  unsigned found = scan(child, false, {layout.cls, attribute.name, Py_None});
+  return (found & kUnseen) || !is_child(attribute.rule, found);
+}
+
+NB_INLINE nb::object allocate(PyTypeObject* type) {
+  if (PY_VERSION_HEX < 0x030D0000 && has_instance_dict(type)) {  // or it would share no keys
+    return checked(PyBaseObject_Type.tp_new(type, nb::tuple().ptr(), nullptr));
+  }
+  return checked(type->tp_alloc(type, 0));
+}
+
+NB_NOINLINE void fill_dict(const Layout& layout, PyObject* obj, PyObject* const* values) {
+  nb::object dict = checked(PyObject_GenericGetDict(obj, nullptr));
+  size_t count = 0;
+  for (const Layout::Attribute& attribute : layout.attributes) {
+    PyObject* value = *values++;
+    if (attribute.offset) continue;
+    checked(PyDict_SetItem(dict.ptr(), attribute.name, value));
+    ++count;
+  }
+  SharedValues shared = SharedValues::of(obj);
+  if (shared && shared.size() == count) layout.shared_indices = shared.indices();
+}
+
+// `values` has one item for each attribute.
+NB_INLINE nb::object build(const Layout& layout, PyObject* const* values) {
+  nb::object obj = allocate(layout.type());
+  SharedValues shared =
+      layout.shared_indices.empty() ? SharedValues() : SharedValues::of(obj.ptr());
+  const uint32_t* index = layout.shared_indices.data();
+  PyObject* const* value = values;
+  for (const Layout::Attribute& attribute : layout.attributes) {
+    if (attribute.offset) {
+      Py_XSETREF(slot_at(obj.ptr(), attribute.offset), Py_NewRef(*value));
+    } else if (shared) {
+      shared.append(*index++, *value);
+    }
+    ++value;
+  }
+  if (layout.uses_dict && !shared) fill_dict(layout, obj.ptr(), values);
+  return obj;
+}
+
+}  // namespace
+
+nb::object unflatten(const Aux& aux, PyObject* const* children) {
+  const Layout& layout = *aux.layout;
+  Borrowed values, recorded;
+  Refs<2> copies;
+  for (const Layout::Attribute& attribute : layout.attributes) {
+    PyObject* value = aux.value(values.size());
+    if (value == policy.child.ptr()) {
+      value = *children++;
+      if (needs_record(layout, attribute, value)) recorded.push_back(attribute.name);
+    } else if (!aux.copied.empty() && aux.copied[values.size()]) {
+      Site site{layout.cls, attribute.name, Py_None};
+      nb::object copy = naming_depth_errors(site, value, [&] { return snapshot(value); });
+      copies.push_back(value = copy.ptr());
+    }
+    values.push_back(value);
+  }
+  nb::object obj = build(layout, values.begin());
+  if (recorded.size()) {
+    checked(PyObject_GenericGetDict(obj.ptr(), nullptr))[policy.record_name] = tuple_of(recorded);
+  }
+  if (aux.pins) policy.call("pin", obj, aux.pins);
+  if (layout.after) layout.after(obj);
+  return obj;
+}
+
+}  // namespace sapwood
