@@ -1,9 +1,11 @@
 import collections
 import dataclasses
 import functools
+import gc
 import itertools
 import types
 import weakref
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -307,6 +309,31 @@ def test_a_method_of_any_part_with_parameters_is_refused():
         leaves(Bag(callback=Pair(1.0, 2.0).to_tuple))
     constant, settings = Bag(x=3.0), [1]
     assert rebuilt(Bag(settings=settings, f=lambda: constant.x + settings[0])).f() == 4
+
+
+@pytest.mark.parametrize("declare", [dataclasses.dataclass, sw.dataclass])
+def test_even_a_frozen_setting_is_seen_to_change(declare):
+    setting = declare(type("Setting", (), {"__annotations__": {"value": Any}}), frozen=True)
+    scale = functools.partial(jnp.multiply, 1.0)
+    inner = setting(scale)
+    tuned = Tuned(1.0, setting((inner, 2)))
+    seen = [aux(tuned)]
+    for edit in (
+        lambda: scale.keywords.update(out=None),
+        lambda: object.__setattr__(inner, "value", 0.0),
+        lambda: object.__setattr__(inner, "value", -0.0),
+        lambda: object.__setattr__(inner, "__dict__", {"other": -0.0, "value": -0.0}),
+        lambda: object.__setattr__(tuned.knob, "value", 1),
+        lambda: object.__setattr__(tuned.knob, "value", True),
+    ):
+        assert aux(tuned) is seen[-1]
+        edit()
+        assert aux(tuned) not in seen
+        seen.append(aux(tuned))
+    watched = weakref.ref(tuned.knob)
+    tuned = seen = None
+    gc.collect()
+    assert watched() is None
 
 
 def test_bound_methods_compile_once():

@@ -64,17 +64,23 @@ def _could_be_a_part(value: object) -> bool:
     return is_editable or cls in values.declared or values.Newcomers.can_register(cls)
 
 
+def suspects(value: object) -> list[Any]:
+    """What the value captures that could be a part of some model."""
+    if id(value) in harmless:
+        return []
+    found = list(filter(_could_be_a_part, reachable(_held_by(value))))
+    is_lasting = type(value) is not functools.partial and callable(value)  # keywords can be edited
+    if not found and is_lasting and type(value).__weakrefoffset__:
+        harmless[id(value)] = values.forget_with(value, harmless)
+    return found
+
+
 def leads_back(value: object, owner: object) -> bool:
     """Whether the value captures its owner, a part of the owner, or a model around the owner."""
-    if id(value) in harmless:
-        return False
-    suspects = list(filter(_could_be_a_part, reachable(_held_by(value))))
-    if not suspects:
-        if callable(value) and type(value).__weakrefoffset__:
-            harmless[id(value)] = values.forget_with(value, harmless)
-        return False
-    return not _traced_parts(owner).isdisjoint(map(id, suspects)) or any(
-        id(owner) in _traced_parts(each) for each in suspects if type(each) in values.declared
+    held = suspects(value)
+    return bool(held) and (
+        not _traced_parts(owner).isdisjoint(map(id, held))
+        or any(id(owner) in _traced_parts(each) for each in held if type(each) in values.declared)
     )
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from sapwood import _compat
-from sapwood._backend import captures, classes, values
+from sapwood._backend import captures, classes, settled, values
 from sapwood._backend.interface import MAX_DEPTH, Found, Kind
 from sapwood._errors import SapwoodWarning, StaticValueError, type_name
 from sapwood._steps import attribute
@@ -59,14 +59,6 @@ def _float_key(number: Any) -> object:
     return "nan" if number != number else (number, math.copysign(1.0, number))
 
 
-def is_hashable(value: object) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True
-
-
 class _Keyer:
     """Makes the key of one attribute's value."""
 
@@ -98,10 +90,13 @@ class _Keyer:
             return cls, _float_key(value.real), _float_key(value.imag)
         if depth > MAX_DEPTH:
             raise values.TooDeep
-        if cls is tuple or (not strict and cls in (list, dict)):
+        if values.is_plain_tuple(value) or (not strict and cls in (list, dict)):
             return cls, self.contents(value, strict, depth)
         if value is self.owner:
             raise self.refuse_owner()
+        return settled.key_of(value, lambda: self.new_key(value, strict, depth))
+
+    def new_key(self, value: Any, strict: bool, depth: int) -> tuple[Any, ...]:
         if values.is_array(value):
             found = "a traced value" if isinstance(value, _compat.Tracer) else "an array"
             raise self.refuse(
@@ -133,13 +128,13 @@ class _Keyer:
             return cls, _float_key(value.real), _float_key(value.imag)
         # Contents first: an array inside is the likeliest reason for being unhashable.
         inside = None if values.Newcomers.is_opaque(cls) else self.contents(value, False, depth)
-        hashable = is_hashable(value)
+        hashable = values.is_hashable(value)
         if strict and not hashable:
             raise self.refuse(
                 f"a {type_name(value)}, which is not hashable",
                 "Use a tuple, a frozenset or another hashable value, or let the field be traced.",
             )
-        if inside is not None and _is_only_its_contents(value, hashable):
+        if inside is not None and _is_only_its_contents(value):
             return cls, inside
         return cls, _Equal(value) if hashable else _Same(value), inside
 
@@ -211,12 +206,11 @@ def _is_slotted_record(cls: type) -> bool:
     )
 
 
-def _is_only_its_contents(value: Any, hashable: bool) -> bool:
+def _is_only_its_contents(value: Any) -> bool:
     """Whether any object with the same contents may stand in: it is immutable, or is copied."""
     if type(value) in (set, frozenset) or values.container_items(value) is not None:
         return True
-    options = getattr(type(value), "__dataclass_params__", None)
-    return bool(hashable and options and options.frozen and options.eq)
+    return settled.is_frozen_record(value)
 
 
 _NO_OWNER = object()

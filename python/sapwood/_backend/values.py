@@ -84,10 +84,23 @@ def is_array(value: object) -> bool:
     return isinstance(value, _compat.ARRAY_TYPES)
 
 
+def is_hashable(value: object) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def is_plain_tuple(value: object) -> bool:
+    """A tuple or a namedtuple."""
+    return isinstance(value, tuple) and (type(value) is tuple or hasattr(value, "_fields"))
+
+
 def container_items(value: Any) -> Iterable[Any] | None:
     """The items of a container that JAX looks into by default; otherwise None."""
     cls = type(value)
-    if cls is tuple or cls is list or (isinstance(value, tuple) and hasattr(value, "_fields")):
+    if cls is list or is_plain_tuple(value):
         return value  # type: ignore[no-any-return]
     return value.values() if cls in DICTS else None
 

@@ -96,8 +96,8 @@ class Trial:
         ):
             names = self.attribute_names(n for n, value in others.items() if _holds_array(value))
             yield f"{names} puts an array in the aux data. Make it a child."
-        elif not statics.is_hashable(aux):
-            names = self.attribute_names(n for n, v in others.items() if not statics.is_hashable(v))
+        elif not values.is_hashable(aux):
+            names = self.attribute_names(n for n, v in others.items() if not values.is_hashable(v))
             yield f"{names} makes the aux data unhashable, so edits go unseen. Use a tuple."
 
     def attribute_names(self, names: Any) -> str:

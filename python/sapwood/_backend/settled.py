@@ -1,0 +1,93 @@
+"""Remembers the keys of static settings objects, which are slow to work out on every call.
+
+It takes frozen dataclasses and partials of immutable values. Even those can be edited, so each use
+checks that they still hold the very same objects.
+"""
+
+import functools
+import itertools
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from sapwood._backend import captures, classes, values
+from sapwood._backend.interface import Kind
+
+_MOST_PARTS = 256
+
+
+class _Entry(NamedTuple):
+    key: tuple[Any, ...]
+    state: tuple[Any, ...]
+    nested: list[tuple[Any, tuple[Any, ...]]]  # the editable objects inside, and their states
+    watcher: weakref.ref[Any]
+
+
+_by_id: dict[int, _Entry] = {}
+
+
+def _state(holder: Any) -> tuple[Any, ...]:
+    if type(holder) is functools.partial:
+        return holder.func, holder.args, *holder.keywords, *holder.keywords.values()
+    return type(holder), *vars(holder), *vars(holder).values()
+
+
+def _is_unchanged(holder: Any, before: tuple[Any, ...]) -> bool:
+    now = _state(holder)
+    return len(now) == len(before) and all(map(operator.is_, now, before))
+
+
+def _is_holder(value: object) -> bool:
+    cls = type(value)
+    if cls is functools.partial:
+        return True
+    has_only_a_dict = cls.__dictoffset__ and not classes.slot_descriptors(cls)
+    return bool(has_only_a_dict) and is_frozen_record(value)
+
+
+def is_frozen_record(value: object) -> bool:
+    """Whether the value is a dataclass that any other with the same contents may stand in for."""
+    cls = type(value)
+    options = getattr(cls, "__dataclass_params__", None)
+    is_frozen = options and options.frozen and options.eq
+    return bool(is_frozen) and not values.Newcomers.is_opaque(cls) and values.is_hashable(value)
+
+
+def _is_immutable(value: object) -> bool:
+    if type(value) in values.ATOMS or type(value) in (float, complex):
+        return True
+    is_plain = values.kind_of(value) in (Kind.IDENTITY, Kind.VALUE)
+    return is_plain and not captures.suspects(value)
+
+
+def _states(value: object) -> list[tuple[Any, tuple[Any, ...]]]:
+    """Of the value and each holder inside it. Empty if anything else in it could change."""
+    found, pending = [], [value]
+    for part in itertools.islice(pending, _MOST_PARTS):  # the list grows as it is read
+        if _is_holder(part):
+            found.append((part, _state(part)))
+            pending += found[-1][1]
+        elif type(part) in (tuple, frozenset):
+            pending += part  # type: ignore[arg-type]
+        elif not _is_immutable(part):
+            return []
+    return found if len(pending) <= _MOST_PARTS else []
+
+
+def key_of(value: object, make_key: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
+    entry = _by_id.get(id(value))
+    if (
+        entry
+        and _is_unchanged(value, entry.state)
+        and all(itertools.starmap(_is_unchanged, entry.nested))
+    ):
+        return entry.key
+    # The states come first, so that an edit made while the key is worked out spoils the entry.
+    states = _states(value) if type(value).__weakrefoffset__ and _is_holder(value) else []
+    key = make_key()
+    if states:
+        _by_id[id(value)] = _Entry(key, states[0][1], states[1:], values.forget_with(value, _by_id))
+    elif entry:
+        _by_id.pop(id(value), None)
+    return key
