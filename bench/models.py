@@ -36,6 +36,13 @@ class Plain:
         self.a, self.b, self.c, self.label, self.order = a, b, c, label, order
 
 
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    method: str = "cubic"
+    shape: tuple = (3, 3)
+    tolerance: float = 1e-6
+
+
 @chex.dataclass(frozen=True)
 class Chex:  # chex has no static fields
     a: Any

@@ -33,6 +33,12 @@ def flatten_new(library):
     return lambda: jax.tree.flatten(next(trees))
 
 
+def flatten_holding(static, library):
+    """Static values that the core's short path does not take."""
+    nodes = [models.NODES[library](1.0, 2.0, 3.0, static, 1) for _ in range(40)]
+    return functools.partial(jax.tree.flatten, nodes)
+
+
 def flatten_with_paths(library):
     return functools.partial(jax.tree.flatten_with_path, build(library))
 
@@ -112,6 +118,11 @@ def nothing_to_pack(which, tree):
     return finished((sw.jit if which == "sw.jit" else jax.jit)(models.sum_of_squares), tree)
 
 
+def static_argument(which):
+    jit = sw.jit if which == "sw.jit" else jax.jit
+    return finished(jit(lambda x, n: x * n, static_argnums=1), on_device(1.0), 2)
+
+
 def jit_floor(which):
     """What no packing can beat: the same function of one NumPy vector."""
     if which == "sw.jit":
@@ -129,6 +140,8 @@ WORK = {
     "unravel": unravel,
     "flatten": flatten,
     "flatten, 200 trees in turn": flatten_new,
+    "flatten, a static function": functools.partial(flatten_holding, jax.nn.relu),
+    "flatten, a static dataclass": functools.partial(flatten_holding, models.Settings()),
     "flatten with paths": flatten_with_paths,
     "unflatten": unflatten,
     "tree.map": tree_map,
@@ -136,6 +149,7 @@ WORK = {
     "jax.jit, tree in and out": jit_in_and_out,
     "nothing to pack, 81 arrays": lambda jit: nothing_to_pack(jit, build("sapwood", 4, on_device)),
     "nothing to pack, 1 array": lambda jit: nothing_to_pack(jit, on_device(1.0)),
+    "nothing to pack, a static argument": static_argument,
 }
 
 NATIVE_ROWS = [
@@ -152,6 +166,8 @@ NATIVE_ROWS = [
     Row("flatten", "sapwood plain", "Equinox", 3.5, 5),
     Row("flatten", "sapwood", "tuples"),
     Row("flatten, 200 trees in turn", "sapwood", PEER),
+    Row("flatten, a static function", "sapwood", PEER),
+    Row("flatten, a static dataclass", "sapwood", PEER),
     Row("flatten with paths", "sapwood", PEER, 0.85, 1.0),
     Row("unflatten", "sapwood", PEER, 5, 8),
     Row("unflatten", "sapwood slots", PEER, 10, 15),
@@ -163,6 +179,7 @@ NATIVE_ROWS = [
     Row("jax.jit, tree in and out", "sapwood", "tuples"),
     Row("nothing to pack, 81 arrays", "sw.jit", "jax.jit", 0.85, 1.0),
     Row("nothing to pack, 1 array", "sw.jit", "jax.jit", 0.85, 1.0),
+    Row("nothing to pack, a static argument", "sw.jit", "jax.jit", 0.85, 1.0),
 ]
 
 PYTHON_ROWS = [

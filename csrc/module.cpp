@@ -83,7 +83,8 @@ NB_MODULE(_native, module) {
                                        {Py_tp_call, reinterpret_cast<void*>(Caller::call)},
                                        {}};
   nb::class_<Caller>(module, "Caller", nb::type_slots(caller_slots))
-      .def(nb::init<nb::object>(), "plans"_a.none());
+      .def(nb::init<nb::object, nb::tuple, nb::tuple>(), "plans"_a.none(), "static_numbers"_a,
+           "static_names"_a);
 
   module.def("configure", configure);
   module.def("declare", declare);

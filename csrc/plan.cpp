@@ -300,14 +300,44 @@ nb::object Plan::dispatch(nb::dict plans, nb::handle tree) {
   return nb::make_tuple(plan.payload_, plan.gathered(outline));
 }
 
+Caller::Caller(nb::object plans, nb::tuple static_numbers, nb::tuple static_names)
+    : plans_(plans), static_names_(static_names) {
+  for (nb::handle number : static_numbers) static_numbers_.push_back(nb::cast<Py_ssize_t>(number));
+}
+
+// Leaves None in their places. `kwargs` may be null.
+void Caller::take_statics(nb::object& args, nb::object& kwargs, Refs<128>& taken) const {
+  Borrowed rest;
+  Py_ssize_t count = PyTuple_GET_SIZE(args.ptr());
+  for (Py_ssize_t index = 0; index < count; ++index) {
+    auto picks = [&](Py_ssize_t number) { return number == index || number + count == index; };
+    PyObject* argument = PyTuple_GET_ITEM(args.ptr(), index);
+    if (std::any_of(static_numbers_.begin(), static_numbers_.end(), picks)) {
+      taken.push_back(std::exchange(argument, Py_None));
+    }
+    rest.push_back(argument);
+  }
+  args = tuple_of(rest);
+  if (!kwargs) return;
+  kwargs = checked(PyDict_Copy(kwargs.ptr()));
+  for (nb::handle name : static_names_) {
+    if (nb::object argument = find_in_dict(kwargs, name)) {
+      taken.push_back(argument.ptr());
+      kwargs[name] = nb::none();
+    }
+  }
+}
+
 // Null if there is no plan for these arguments, or they do not fit it.
-nb::object Caller::call_planned(nb::handle args, nb::handle kwargs) const {
+nb::object Caller::call_planned(nb::object args, nb::object kwargs) const {
+  if (!PyDict_Check(plans_.ptr())) return {};
+  Refs<128> flat;
+  if (!static_numbers_.empty() || static_names_.size()) take_statics(args, kwargs, flat);
   Outline outline;
-  if (!PyDict_Check(plans_.ptr()) || !outline.read_call(args.ptr(), kwargs.ptr())) return {};
+  if (!outline.read_call(args.ptr(), kwargs.ptr())) return {};
   nb::object found = Plan::find(plans_, outline);
   if (!found) return {};
   const Plan& plan = *nb::inst_ptr<Plan>(found);
-  Refs<128> flat;
   if (!plan.route(outline, flat)) return {};
   return checked(PyObject_Vectorcall(plan.payload_.ptr(), flat.begin(), flat.size(), nullptr));
 }
@@ -317,9 +347,9 @@ PyObject* Caller::call(PyObject* self, PyObject* args, PyObject* kwargs) {
     nb::handle caller = self;
     auto keywords = [&] { return kwargs ? nb::borrow<nb::dict>(kwargs) : nb::dict(); };
     try {
-      nb::object result = nb::inst_ready(caller)
-                              ? nb::inst_ptr<Caller>(caller)->call_planned(args, kwargs)
-                              : nb::object();
+      nb::object result = nb::inst_ready(caller) ? nb::inst_ptr<Caller>(caller)->call_planned(
+                                                       nb::borrow(args), nb::borrow(kwargs))
+                                                 : nb::object();
       return result ? result : caller.attr("_call_in_full")(nb::handle(args), keywords());
     } catch (nb::python_error& error) {
       caller.attr("_explain")(error.value(), nb::handle(args), keywords());

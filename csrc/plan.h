@@ -48,15 +48,18 @@ class Plan {
 // The base class of `sapwood.jit`'s result, so that a call with a known plan has no Python frame.
 class Caller {
  public:
-  explicit Caller(nb::object plans) : plans_(plans) {}
+  Caller(nb::object plans, nb::tuple static_numbers, nb::tuple static_names);
 
   static PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs);
   static int traverse(PyObject* self, visitproc visit, void* arg);
 
  private:
-  nb::object call_planned(nb::handle args, nb::handle kwargs) const;
+  void take_statics(nb::object& args, nb::object& kwargs, Refs<128>& taken) const;
+  nb::object call_planned(nb::object args, nb::object kwargs) const;
 
   nb::object plans_;  // a dict, or None if no call can take the short way
+  std::vector<Py_ssize_t> static_numbers_;
+  nb::tuple static_names_;
 };
 
 }  // namespace sapwood

@@ -125,8 +125,21 @@ def test_static_arguments(options):
 
     pair = Pair(1.0, 2.0)
     assert [scale(pair, "a"), scale(pair, "b"), scale(pair, mode="b", shift=1.0)] == [1, 2, 3]
+    assert [scale(pair, shift=2.0, mode="a"), scale(pair, "a", 4.0)] == [3, 5]
     with pytest.raises(ValueError, match="hashable"):
         scale(pair, ["a"])
+
+
+def test_several_static_arguments_keep_their_places():
+    fn = sw.jit(
+        lambda z, x, y, *, b, a: (x + y) * z + 10 * a + 100 * b,
+        static_argnums=(2, 0),
+        static_argnames=("b", "a"),
+    )
+    for z, y, a, b in [(1, 2, 3, 4), (4, 3, 2, 1), (1, 2, 3, 4)]:
+        assert (
+            fn(z, 0.5, y, b=b, a=a) == fn(z, 0.5, y, a=a, b=b) == (0.5 + y) * z + 10 * a + 100 * b
+        )
 
 
 def test_negative_static_argnums_and_their_types():

@@ -173,8 +173,10 @@ class Backend(Protocol):
 
     @property
     def Caller(self) -> Any:
-        """A base class, made with `plans` or None, whose instances dispatch their arguments.
+        """A base class whose instances dispatch their arguments.
 
-        A call that finds a plan calls its payload. Any other goes to `_call_in_full(args, kwargs)`.
+        It is made with `plans` or None, and the numbers and sorted names of the static arguments.
+        Those count as None in the structure, and go to the plan's payload before what it gathers.
+        A backend may leave any call to `_call_in_full(args, kwargs)`, and must if it finds no plan.
         On an error, `_explain(error, args, kwargs)` may raise a better one.
         """

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import sys
 import threading
 import types
@@ -46,7 +47,8 @@ class _Chosen:
     """The arguments that `*_argnums` and `*_argnames` pick, by `jax.jit`'s rules."""
 
     def __init__(self, fn: Any, numbers: Any, names: Any) -> None:
-        self.numbers = set(numbers if isinstance(numbers, Iterable) else [numbers]) - {None}
+        given = numbers if isinstance(numbers, Iterable) else [numbers]
+        self.numbers = {operator.index(number) for number in given if number is not None}
         self.names = set([names] if isinstance(names, str) else names or ())
         if (numbers is None) == (names is None):
             return
@@ -88,8 +90,11 @@ class Jitted(core.Caller, Generic[_Args, _Result]):  # type: ignore[misc,name-de
         # A sharding is given for each leaf, so the leaves must stay apart.
         self._packs = "in_shardings" not in options
         self._plans: dict[int, tuple[Plan, ...]] = {}
-        has_statics = self._static.numbers or self._static.names
-        super().__init__(self._plans if self._packs and not has_statics else None)
+        super().__init__(
+            self._plans if self._packs else None,
+            tuple(self._static.numbers),
+            tuple(sorted(self._static.names)),
+        )
         self._order: list[Plan] = []
         self._lock = threading.RLock()
         self.lower, self.trace = self._plain.lower, self._plain.trace

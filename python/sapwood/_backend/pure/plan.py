@@ -135,8 +135,10 @@ class Caller:
     _call_in_full: Callable[..., Any]
     _explain: Callable[..., None]
 
-    def __init__(self, plans: dict[int, tuple[Any, ...]] | None) -> None:
-        self.__plans = plans
+    def __init__(
+        self, plans: dict[int, tuple[Any, ...]] | None, numbers: Sequence[int], names: Sequence[str]
+    ) -> None:
+        self.__plans = None if numbers or names else plans  # the full path is as quick for those
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
