@@ -223,3 +223,23 @@ def test_made_under_a_trace_it_carries_the_gradients_of_fixed_numbers(xp):
 
     slopes = jax.jit(jax.grad(total))({"a": 1.0, "b": 1.0, "w": jnp.ones(2)})
     assert (slopes["a"], slopes["b"], slopes["w"].tolist()) == (3, 0, [2, 0])
+
+
+def test_an_edit_of_one_models_fixed_array_does_not_reach_the_next():
+    p = sw.Parameters({"x": 1.0, "small": np.ones(2), "large": np.ones(5000)}, free="x")
+    first = p.unravel(p.ravel())
+    first["small"][0] = 9
+    with pytest.raises(ValueError, match="read-only"):
+        first["large"][0] = 9
+    assert p.unravel(p.ravel())["small"].tolist() == [1, 1]
+
+
+def test_neither_kind_of_random_key_is_free():
+    p = sw.Parameters({"new": jax.random.key(0), "old": jax.random.PRNGKey(0), "x": 1.0})
+    assert p.names == ["x"]
+    assert p.unravel([2.0])["old"].dtype == np.uint32
+
+
+def test_an_index_past_an_arrays_end_is_refused():
+    with raises(sw.PathError, "'w[5]'", "w is an array of the shape (3,)"):
+        sw.Parameters({"w": np.ones(3)}, fixed="w[5]")

@@ -223,3 +223,8 @@ def test_annotations_are_axes_shardings_and_tangents():
     assert_close(
         jax.jvp(lambda m: jnp.square(m.lens.sigma) * m.table["a b"], (scene(),), (tangent,))[1], 42
     )
+
+
+def test_a_path_into_an_array_says_where_it_ends():
+    with raises(sw.PathError, "'a.w[1]'", "a.w is an array", "whole array"):
+        sw.update(Bag(a=Bag(w=arr(1, 2))), {"a.w[1]": 5.0})

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from sapwood._address.parts import Part
+from sapwood._backend import values
 from sapwood._errors import PathError, brief, listing, type_name
 from sapwood._steps import BARE, QUOTED, Label, Name
 
@@ -140,6 +141,12 @@ def no_match(root: Part, pattern: object) -> PathError:
     tokens, nearest = parse(pattern), [root]
     for count in range(1, len(tokens)):  # suggest from where the pattern still matched
         nearest = search(root, tokens[:count]) or nearest
+    if nearest[0] is not root and values.is_array(nearest[0].value):
+        return PathError(
+            f"{pattern!r} matches nothing: {nearest[0].path} is an array of the shape "
+            f"{nearest[0].value.shape}. Only Parameters takes an index into one, and it must fit. "
+            "Elsewhere, name the whole array."
+        )
     skipped = len(root.path)
     walks = (part for start in (*nearest, root) for part in start.walk())
     known = [

@@ -30,7 +30,8 @@ class Leaf(NamedTuple):
     def of(cls, value: Any) -> "Leaf | None":
         """None for bools, random keys and whatever else cannot be a parameter."""
         if hasattr(value, "dtype") and hasattr(value, "shape"):
-            if not jnp.issubdtype(value.dtype, jnp.number):
+            is_raw_key = value.dtype == np.uint32 and value.shape[-1:] == (2,)  # from `PRNGKey`
+            if is_raw_key or not jnp.issubdtype(value.dtype, jnp.number):
                 return None
             dtype = np.dtype(value.dtype if jnp.issubdtype(value.dtype, jnp.inexact) else float)
             return cls(tuple(value.shape), dtype, False, getattr(value, "weak_type", False))

@@ -15,6 +15,7 @@ from sapwood._fast.buffers import Piece, cut, weaken
 from sapwood._fast.numbering import Indices, Leaf, Numbering
 
 _FLOAT64 = np.dtype(np.float64)
+_LARGEST_COPIED = 1024  # elements
 
 
 def _compact(positions: Sequence[int] | Indices) -> slice | Indices:
@@ -106,7 +107,9 @@ class Scatterer:
         self.scalars = [(leaf, _compact(list(at.values()))) for leaf, at in scalars.items()]
         self.arrays = list(arrays.values())
         kept = sorted(set(range(len(numbering.leaves))).difference(rebuilt))
-        self.kept = [numbering.parts[index].value for index in kept]
+        # An edit of one model's fixed array must not reach the next model.
+        self.kept = [_protected(numbering.parts[index].value) for index in kept]
+        self.copied = [n for n, value in enumerate(self.kept) if _is_small_array(value)]
         order = np.argsort([*(i for at in scalars.values() for i in at), *arrays, *kept]).tolist()
         self.reorder = None if order == sorted(order) else operator.itemgetter(*order)
         # For the commonest model, nothing but free Python floats, the leaves are the vector.
@@ -115,7 +118,10 @@ class Scatterer:
         self.on_device = jax.jit(self._on_device, inline=True)
 
     def in_leaf_order(self, made: list[Any], batch: tuple[int, ...]) -> list[Any]:
-        made = made + ([_broadcast(value, batch) for value in self.kept] if batch else self.kept)
+        kept = self.kept.copy()
+        for index in self.copied:
+            kept[index] = kept[index].copy()
+        made = made + ([_broadcast(value, batch) for value in kept] if batch else kept)
         return made if self.reorder is None else list(self.reorder(made))
 
     def _extended(self, vector: Any, xp: Any) -> Any:
@@ -170,6 +176,17 @@ def _read(numbering: Numbering, needed: Indices) -> Any:
             else:
                 chunks.append(leaf.numbers(jax.device_get(value), np)[offsets].astype(np.float64))
     return (jnp if any(isinstance(c, _compat.Tracer) for c in chunks) else np).concatenate(chunks)
+
+
+def _is_small_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.size <= _LARGEST_COPIED
+
+
+def _protected(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        value = value.view()
+        value.flags.writeable = False
+    return value
 
 
 def _broadcast(value: Any, batch: tuple[int, ...]) -> Any:
