@@ -15,12 +15,12 @@ from sapwood._backend import captures, classes, values
 from sapwood._backend.interface import Kind
 
 _MOST_PARTS = 256
+_States = list[tuple[Any, tuple[Any, ...]]]
 
 
 class _Entry(NamedTuple):
     key: tuple[Any, ...]
-    state: tuple[Any, ...]
-    nested: list[tuple[Any, tuple[Any, ...]]]  # the editable objects inside, and their states
+    states: _States  # None stands for the value itself, which must be free to die
     watcher: weakref.ref[Any]
 
 
@@ -30,12 +30,8 @@ _by_id: dict[int, _Entry] = {}
 def _state(holder: Any) -> tuple[Any, ...]:
     if type(holder) is functools.partial:
         return holder.func, holder.args, *holder.keywords, *holder.keywords.values()
-    return type(holder), *vars(holder), *vars(holder).values()
-
-
-def _is_unchanged(holder: Any, before: tuple[Any, ...]) -> bool:
-    now = _state(holder)
-    return len(now) == len(before) and all(map(operator.is_, now, before))
+    stored = holder.__dict__
+    return type(holder), *stored, *stored.values()
 
 
 def _is_holder(value: object) -> bool:
@@ -61,7 +57,7 @@ def _is_immutable(value: object) -> bool:
     return is_plain and not captures.suspects(value)
 
 
-def _states(value: object) -> list[tuple[Any, tuple[Any, ...]]]:
+def _states(value: object) -> _States:
     """Of the value and each holder inside it. Empty if anything else in it could change."""
     found, pending = [], [value]
     for part in itertools.islice(pending, _MOST_PARTS):  # the list grows as it is read
@@ -75,19 +71,23 @@ def _states(value: object) -> list[tuple[Any, tuple[Any, ...]]]:
     return found if len(pending) <= _MOST_PARTS else []
 
 
-def key_of(value: object, make_key: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
+def recall(value: object) -> tuple[Any, ...] | None:
     entry = _by_id.get(id(value))
-    if (
-        entry
-        and _is_unchanged(value, entry.state)
-        and all(itertools.starmap(_is_unchanged, entry.nested))
-    ):
-        return entry.key
+    if entry is None:
+        return None
+    for holder, before in entry.states:
+        now = _state(value if holder is None else holder)
+        if len(now) != len(before) or not all(map(operator.is_, now, before)):
+            _by_id.pop(id(value), None)
+            return None
+    return entry.key
+
+
+def remember(value: object, make_key: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
     # The states come first, so that an edit made while the key is worked out spoils the entry.
     states = _states(value) if type(value).__weakrefoffset__ and _is_holder(value) else []
     key = make_key()
     if states:
-        _by_id[id(value)] = _Entry(key, states[0][1], states[1:], values.forget_with(value, _by_id))
-    elif entry:
-        _by_id.pop(id(value), None)
+        states[0] = None, states[0][1]
+        _by_id[id(value)] = _Entry(key, states, values.forget_with(value, _by_id))
     return key

@@ -94,7 +94,9 @@ class _Keyer:
             return cls, self.contents(value, strict, depth)
         if value is self.owner:
             raise self.refuse_owner()
-        return settled.key_of(value, lambda: self.new_key(value, strict, depth))
+        return settled.recall(value) or settled.remember(
+            value, lambda: self.new_key(value, strict, depth)
+        )
 
     def new_key(self, value: Any, strict: bool, depth: int) -> tuple[Any, ...]:
         if values.is_array(value):
@@ -220,7 +222,7 @@ def static_key(
     value: Any, strict: bool, cls: type, name: object, owner: object = _NO_OWNER, depth: int = 0
 ) -> tuple[Any, ...]:
     """A hashable key that is equal exactly when the values are the same to a compiled function."""
-    return _Keyer(owner, cls, name).key(value, strict, depth)
+    return settled.recall(value) or _Keyer(owner, cls, name).key(value, strict, depth)
 
 
 def same_static(first: object, second: object) -> bool:
