@@ -27,6 +27,12 @@ class Galaxy:
     setup: tuple = sw.field(static=True)
 
 
+@sw.dataclass(frozen=True, slots=True)
+class Exposure:
+    seconds: float
+    handle: object = sw.field(transient=True)
+
+
 def galaxy():
     model = Galaxy(Profile((0.5, 1.5), 0.25, [1, 2]), np.array([2, 3], "f4"), (Band.G, -0.0, "a"))
     return sw.register_model(model, static="step")
@@ -47,6 +53,7 @@ def samples():
         "instance": galaxy(),
         "placeholders": sw.annotate(galaxy(), {"**": 0}),
         "marked": marked,
+        "dropped": doubled(Exposure(15.0, None)),
         "treedef": jax.tree.structure(galaxy()),
         "parameters": sw.Parameters(galaxy(), fixed="flux[0]", tied={"**.centre[1]": "flux[1]"}),
         "packed": sw.pack(as_float32(galaxy())),

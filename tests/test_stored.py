@@ -27,6 +27,8 @@ def test_instances_and_treedefs(folder):
     assert_same_tree(load(folder, "instance"), galaxy())
     assert jax.tree.flatten(load(folder, "placeholders")) == ([0, 0, 0], structure(galaxy()))
     assert sw.paths(load(folder, "marked")) == ["flux"]
+    dropped = load(folder, "dropped")
+    assert (dropped.seconds, hasattr(dropped, "handle")) == (30, False)
     assert load(folder, "treedef") == structure(galaxy())
 
 
