@@ -53,6 +53,7 @@ def test_choosing_a_backend(tmp_path, state, wanted, words):
 def test_importing_patches_nothing_starts_nothing_and_exits_quietly(tmp_path):
     source = """
         import copyreg, dataclasses, functools, os, sys, jax
+        import jax.export  # on JAX 0.6.2, this is what adds `export` to the package
         from jax._src import xla_bridge
 
         def state():
