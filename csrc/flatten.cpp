@@ -60,7 +60,7 @@ NB_INLINE bool split_atoms(const Reading* reading, PyObject* const* array, Peeke
   out.aux = recent_aux.find(atoms);
   if (NB_LIKELY(out.aux.aux != nullptr)) return true;
   out.aux = find_atoms(atoms);
-  if (out.aux.aux) recent_aux.remember(atoms, out.aux);
+  if (out.aux.aux) out.evicted = recent_aux.remember(atoms, out.aux);
   return out.aux.aux != nullptr;
 }
 

@@ -20,6 +20,7 @@ struct Peeked {
   PyObject* children[kMost];
   size_t child_count;
   AuxRef aux;
+  nb::object evicted;  // from a cache; released only once the children are owned
 };
 
 // The short path, for an instance with a known attribute set whose statics are interned atoms.

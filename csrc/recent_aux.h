@@ -19,9 +19,9 @@ class RecentAux {
     return {nb::borrow(entry.aux), nb::inst_ptr<Aux>(entry.aux)};
   }
 
-  // Frees only atoms, so it runs no user code.
-  void remember(const Atoms& atoms, const AuxRef& found) {
-    if (atoms.count > kMostAtoms || !found.aux->is_small) return;
+  // Returns the Aux that lost its place, since releasing that can run Python code.
+  [[nodiscard]] nb::object remember(const Atoms& atoms, const AuxRef& found) {
+    if (atoms.count > kMostAtoms || !found.aux->is_small) return {};
     Entry& entry = entry_for(atoms);
     Entry old = entry;
     entry = {atoms.layout,
@@ -33,7 +33,7 @@ class RecentAux {
       entry.atoms[index] = Py_NewRef(atoms.items[index]);
     }
     for (size_t index = 0; index < old.count; ++index) Py_DECREF(old.atoms[index]);
-    Py_XDECREF(old.aux);
+    return nb::steal(old.aux);
   }
 
  private:
