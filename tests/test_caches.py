@@ -49,6 +49,14 @@ def test_short_lived_instances_at_one_address():
     assert all(leaves(warmed(Bag(v=float(n)))) == [n] for n in range(1000))
 
 
+def test_short_lived_static_values_at_one_address():
+    obj = Bag()
+    for n in range(600):
+        obj.label = None  # so that the next label can take the last one's place
+        obj.label = f"label {n // 2}"
+        assert rebuilt(obj).label == obj.label
+
+
 def test_class_reassigned_or_dict_shared():
     obj = warmed(Pair(1, 2.0))
     twin = Bag()

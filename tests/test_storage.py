@@ -101,3 +101,12 @@ def test_a_rebuilt_instance_is_collected_with_its_cycle():
     del new
     gc.collect()
     assert len(freed) == 3
+
+
+def test_a_reassigned_instance_keeps_the_names_of_its_old_class():
+    old, new = sibling_classes()
+    obj, resident = old(), new()
+    obj.a, resident.f = 1.0, 2.0  # the first name of each class
+    assert leaves([obj, resident] * 2) == [1.0, 2.0] * 2
+    obj.__class__ = new
+    assert sw.paths(obj) == ["a"]
