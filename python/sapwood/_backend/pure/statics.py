@@ -1,5 +1,6 @@
 """Layouts, and the interning of aux data."""
 
+import collections
 import operator
 import threading
 import weakref
@@ -70,7 +71,7 @@ class Aux:
 _lock = threading.RLock()
 # By hash, and weakly: a table of keys would keep the users' values alive.
 _interned: dict[int, tuple[weakref.ref[Aux], ...]] = {}
-recent: dict[Any, Aux] = {}
+recent: collections.OrderedDict[Any, Aux] = collections.OrderedDict()
 """Aux data of small atoms only, which is safe to keep and quick to find."""
 
 
@@ -129,9 +130,10 @@ def remember(key: tuple[Any, ...], aux: Aux) -> Aux:
     """An empty key stands for values that are not all atoms."""
     texts = (value for value in aux.values if type(value) in (str, bytes))
     if key and all(len(text) <= _LONGEST_KEPT_TEXT for text in texts):
-        if len(recent) >= _KEPT_RECENT:
-            recent.clear()
-        recent[key] = aux
+        with _lock:
+            recent[key] = aux
+            if len(recent) > _KEPT_RECENT:
+                recent.popitem(last=False)
     return aux
 
 
