@@ -85,8 +85,7 @@ def leads_back(value: object, owner: object) -> bool:
 
 
 def traced_values(obj: object) -> list[Any]:
-    spec = values.declared[type(obj)]
-    return [value for name, value in spec.kept(obj).items() if spec.may_be_child(name)]
+    return list(values.declared[type(obj)].possible_children(obj).values())
 
 
 def _traced_parts(owner: object) -> set[int]:

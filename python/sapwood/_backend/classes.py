@@ -88,6 +88,11 @@ def stored_attributes(obj: object) -> dict[Any, Any]:
     return found | descriptor.__get__(obj) if descriptor else found
 
 
+def uncached_attributes(obj: object) -> dict[Any, Any]:
+    stored = stored_attributes(obj).items()
+    return {name: value for name, value in stored if not is_cached(type(obj), name)}
+
+
 def store(obj: object, name: Any, value: object) -> None:
     """Write an attribute where the instance keeps it, without running its code."""
     slot = find_in_mro(type(obj), name)

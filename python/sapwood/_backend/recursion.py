@@ -87,8 +87,7 @@ def _edges(value: Any) -> Iterator[tuple[Step, Any]]:
     """What JAX would descend into. Our own nodes are read directly, so nothing re-enters."""
     spec = values.declared.get(type(value))
     if spec is not None:
-        kept = spec.kept(value).items()
-        return ((step(name), item) for name, item in kept if spec.may_be_child(name))
+        return ((step(name), item) for name, item in spec.possible_children(value).items())
     flat = _compat.flatten_one_level_with_keys(value)
     return ((step_for_key(key), item) for key, item in (flat[0] if flat else ()))
 

@@ -190,8 +190,7 @@ def _parts(value: Any) -> Iterable[Any] | None:
     if isinstance(value, _COLLECTIONS):
         return value
     if dataclasses.is_dataclass(value):
-        stored = classes.stored_attributes(value).items()
-        return [item for item in stored if not classes.is_cached(cls, item[0])]
+        return classes.uncached_attributes(value).items()
     if cls is types.SimpleNamespace or _is_slotted_record(cls):
         return classes.stored_attributes(value).items()
     flat = _compat.flatten_one_level(value)

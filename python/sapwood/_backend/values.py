@@ -28,6 +28,9 @@ class Declared(Protocol):
     def kept(self, obj: Any, /) -> dict[Any, Any]:
         """The stored attributes that a rebuild keeps."""
 
+    def possible_children(self, obj: Any, /) -> dict[Any, Any]:
+        """Those of them that are not declared static."""
+
     def may_be_child(self, name: Any, /) -> bool: ...
     def reduce_aux(self, aux: Aux, /) -> Any: ...
 

@@ -15,7 +15,7 @@ from sapwood._stable import stable
 
 
 def roles_of(cls: type) -> FieldRoles:
-    return cast(FieldRoles, (registry.specs.get(cls) or registry.Spec(cls)).roles)
+    return cast(FieldRoles, registry.spec_of(cls).roles)
 
 
 @stable("validate")

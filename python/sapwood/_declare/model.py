@@ -89,15 +89,10 @@ class _Survey:
     def traced_attributes(self, obj: object) -> Iterator[Any]:
         cls, stored = type(obj), classes.stored_attributes(obj)
         self.attributes[cls].update(stored)
-        roles = (registry.specs.get(cls) or registry.Spec(cls)).roles
-        skipped = {RECORD, *stored.get(RECORD, ())}  # placeholders must stay leaves
+        skipped = set(stored.get(RECORD, ()))  # placeholders must stay leaves
         skipped |= {r.name for r in self.requests if r.option != "dynamic" and r.concerns(cls)}
-        for name, value in stored.items():
-            if name not in skipped and roles.of(name).rule not in (
-                None,
-                Rule.HASHABLE,
-                Rule.STATIC,
-            ):
+        for name, value in registry.spec_of(cls).possible_children(obj).items():
+            if name not in skipped:
                 yield value
 
     def options(self) -> dict[type, dict[str, Option]]:

@@ -103,6 +103,9 @@ class Spec:
             n: value for n, value in stored if n != RECORD and self.roles.of(n).rule is not None
         }
 
+    def possible_children(self, obj: Any, /) -> dict[Any, Any]:
+        return {name: value for name, value in self.kept(obj).items() if self.may_be_child(name)}
+
     def may_be_child(self, name: Any, /) -> bool:
         return self.roles.of(name).rule not in (None, Rule.HASHABLE, Rule.STATIC)
 
@@ -116,6 +119,11 @@ def _stored_name(name: object) -> object:
 
 def _key(name: object) -> object:
     return jax.tree_util.GetAttrKey(name) if isinstance(name, str) else jax.tree_util.DictKey(name)
+
+
+def spec_of(cls: type) -> Spec:
+    """The class's spec, or the one that it would get. Registers nothing."""
+    return specs.get(cls) or Spec(cls)
 
 
 def inherited_options(cls: type) -> dict[str, Option]:

@@ -99,12 +99,7 @@ def _dump(value: Any) -> Any:
     if _is_namedtuple(cls):
         return ["namedtuple", _reference(cls), *map(_dump, value)]
     if _is_record(cls) and not classes.compares_by_identity(cls):  # or no copy could equal it
-        stored = classes.stored_attributes(value)
-        return [
-            "record",
-            _reference(cls),
-            _dump({n: v for n, v in stored.items() if not classes.is_cached(cls, n)}),
-        ]
+        return ["record", _reference(cls), _dump(classes.uncached_attributes(value))]
     return ["name", _reference(value)]
 
 
