@@ -39,15 +39,14 @@ def _is_holder(value: object) -> bool:
     if cls is functools.partial:
         return True
     has_only_a_dict = cls.__dictoffset__ and not classes.slot_descriptors(cls)
-    return bool(has_only_a_dict) and is_frozen_record(value)
+    return bool(has_only_a_dict) and is_frozen_record(cls) and values.is_hashable(value)
 
 
-def is_frozen_record(value: object) -> bool:
-    """Whether the value is a dataclass that any other with the same contents may stand in for."""
-    cls = type(value)
+def is_frozen_record(cls: type) -> bool:
+    """Whether a hashable instance may stand in for any other with the same contents."""
     options = getattr(cls, "__dataclass_params__", None)
     is_frozen = options and options.frozen and options.eq
-    return bool(is_frozen) and not values.Newcomers.is_opaque(cls) and values.is_hashable(value)
+    return bool(is_frozen) and not values.Newcomers.is_opaque(cls)
 
 
 def _is_immutable(value: object) -> bool:

@@ -136,7 +136,7 @@ class _Keyer:
                 f"a {type_name(value)}, which is not hashable",
                 "Use a tuple, a frozenset or another hashable value, or let the field be traced.",
             )
-        if inside is not None and _is_only_its_contents(value):
+        if inside is not None and _is_only_its_contents(value, hashable):
             return cls, inside
         return cls, _Equal(value) if hashable else _Same(value), inside
 
@@ -207,11 +207,11 @@ def _is_slotted_record(cls: type) -> bool:
     )
 
 
-def _is_only_its_contents(value: Any) -> bool:
+def _is_only_its_contents(value: Any, hashable: bool) -> bool:
     """Whether any object with the same contents may stand in: it is immutable, or is copied."""
     if type(value) in (set, frozenset) or values.container_items(value) is not None:
         return True
-    return settled.is_frozen_record(value)
+    return hashable and settled.is_frozen_record(type(value))
 
 
 _NO_OWNER = object()

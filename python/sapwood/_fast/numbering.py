@@ -77,9 +77,11 @@ class Numbering:
     def find(self, pattern: object) -> list[list[Indices]]:
         """For each match, the indices of each numeric leaf under it, in the leaf's shape."""
         tokens = patterns.parse(pattern)
-        if not patterns.search(self.root, tokens) and (elements := list(self._elements(tokens))):
-            return [[element] for element in elements]
-        matches = patterns.find(self.root, pattern)
+        matches = patterns.search(self.root, tokens)
+        if not matches:
+            if elements := [[element] for element in self._elements(tokens)]:
+                return elements
+            raise patterns.no_match(self.root, pattern)
         found = [
             [indices for leaf in part.leaves() if (indices := self._of_leaf(leaf)) is not None]
             for part in matches
