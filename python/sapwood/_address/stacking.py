@@ -4,16 +4,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from sapwood._address import compare, parts
+from sapwood._address import compare, parts, rows
 from sapwood._backend import core
 from sapwood._errors import LeafError, StructureError, listing, type_name
 
 _Tree = TypeVar("_Tree")
-
-_stack_on_device = jax.jit(jnp.stack, inline=True)  # one dispatch, not one for each array
 
 
 def _stack_column(column: Sequence[Any], leaf: parts.Part) -> Any:
@@ -26,7 +23,7 @@ def _stack_column(column: Sequence[Any], leaf: parts.Part) -> Any:
             )
     try:
         if any(isinstance(item, jax.Array) for item in one_of_each):
-            return _stack_on_device(column)
+            return rows.join(column)
         return np.array(column)
     except (TypeError, ValueError):
         shapes = [np.shape(item) for item in column]
@@ -51,7 +48,7 @@ def stack(trees: Iterable[_Tree]) -> _Tree:
         raise StructureError("stack was given no trees. Pass at least one.")
     leaves, treedef = parts.flatten(trees[0])
     plan = core.make_plan(trees[0], None, (), (), treedef, None)
-    rows = []
+    table = []
     for index, tree in enumerate(trees):
         row = plan.leaves(tree)
         if row is None:
@@ -59,8 +56,8 @@ def stack(trees: Iterable[_Tree]) -> _Tree:
                 f"Cannot stack tree 0 with tree {index}, since only leaves may differ:"
                 + compare.structural_summary(trees[0], tree)
             )
-        rows.append(row)
-    stacked: _Tree = plan.rebuild(list(map(_stack_column, zip(*rows, strict=True), leaves)))
+        table.append(row)
+    stacked: _Tree = plan.rebuild(list(map(_stack_column, zip(*table, strict=True), leaves)))
     return stacked
 
 
@@ -83,7 +80,7 @@ def unstack(tree: _Tree) -> list[_Tree]:
     if 0 in by_size:
         return []
     columns = [
-        jnp.unstack(leaf.value) if isinstance(leaf.value, jax.Array) else list(leaf.value.copy())
+        rows.split(leaf.value) if isinstance(leaf.value, jax.Array) else list(leaf.value.copy())
         for leaf in leaves
     ]
     return [treedef.unflatten(row) for row in zip(*columns, strict=True)]

@@ -49,6 +49,7 @@ class FieldRoles:
         self.fields = {field.name: field for field in fields_of(cls)}
         options, rerun = inherited_options(cls)
         self.after = self.rerun_post_init if rerun and hasattr(cls, "__post_init__") else None
+        self.fresh: dict[str, Any] = {}
         self.roles = {name: self.decide(field, options) for name, field in self.fields.items()}
         self.kept_names = tuple(n for n, role in self.roles.items() if role.rule is not None)
         self.static_names = tuple(n for n, role in self.roles.items() if role.rule is Rule.HASHABLE)

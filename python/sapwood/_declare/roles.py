@@ -24,6 +24,10 @@ class Roles(Protocol):
     def after(self) -> Callable[[Any], None] | None:
         """What each rebuilt instance goes through, if anything."""
 
+    @property
+    def fresh(self) -> Mapping[str, Callable[[], Any]]:
+        """The attributes that only tell instances apart, each with what makes a new value."""
+
     def of(self, name: Any, /) -> Role: ...
 
     def arrange(self, names: Sequence[Any], /) -> Iterable[Any]:

@@ -18,7 +18,7 @@ from sapwood._backend import core
 from sapwood._backend.interface import Buffer, Plan
 from sapwood._errors import LeafError, SapwoodError
 from sapwood._explain.check import leaf_problem
-from sapwood._fast.buffers import Piece, cut
+from sapwood._fast.buffers import Piece, cutter_for
 from sapwood._stable import stable
 
 _Args = ParamSpec("_Args")
@@ -143,7 +143,7 @@ class Jitted(core.Caller, Generic[_Args, _Result]):  # type: ignore[misc,name-de
         packed = {index for group in groups.values() for index in group}
         passed = [index for index in range(len(leaves)) if index not in packed]
         buffers = [Buffer(dtype, len(at), at, range(len(at))) for dtype, at in groups.items()]
-        pieces = [[Piece((), type(leaves[i]) in _WEAK) for i in at] for at in groups.values()]
+        pieces = [tuple(Piece((), type(leaves[i]) in _WEAK) for i in at) for at in groups.values()]
         compiled = self._compile(
             tree, treedef, list(zip(groups.values(), pieces, strict=True)), passed
         )
@@ -161,7 +161,7 @@ class Jitted(core.Caller, Generic[_Args, _Result]):  # type: ignore[misc,name-de
         self,
         tree: Any,
         treedef: Any,
-        groups: list[tuple[list[int], list[Piece]]],
+        groups: list[tuple[list[int], tuple[Piece, ...]]],
         passed: list[int],
     ) -> Any:
         """`jax.jit` of the function; it takes static arguments, buffers, then other leaves."""
@@ -173,7 +173,7 @@ class Jitted(core.Caller, Generic[_Args, _Result]):  # type: ignore[misc,name-de
             statics = [next(remaining) for _ in range(static_count)]
             leaves: dict[int, Any] = {}
             for indices, pieces in groups:
-                leaves.update(zip(indices, cut(next(remaining), pieces), strict=True))
+                leaves.update(zip(indices, cutter_for(pieces)(next(remaining)), strict=True))
             leaves.update(zip(passed, remaining, strict=True))
             args, kwargs = treedef.unflatten([leaves[index] for index in range(len(leaves))])
             args = list(args)

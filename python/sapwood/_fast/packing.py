@@ -17,7 +17,7 @@ from sapwood._address.compare import abstract
 from sapwood._backend import values
 from sapwood._declare.dataclass import dataclass, field
 from sapwood._errors import StructureError, listing
-from sapwood._fast.buffers import Piece, cut
+from sapwood._fast.buffers import Piece, cutter_for
 from sapwood._stable import stable
 
 _Tree = TypeVar("_Tree")
@@ -76,9 +76,6 @@ def packing_for(treedef: Any, entries: tuple[Entry, ...]) -> Packing:
         return found
 
 
-_cut = jax.jit(cut, static_argnums=1, inline=True)
-
-
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def _concatenate(members: Sequence[Any], dtype: Any) -> jax.Array:
     return jnp.concatenate([jnp.ravel(member) for member in members], dtype=dtype)
@@ -113,7 +110,7 @@ class Packed(Generic[_Tree]):
                     np.zeros(buffer.shape[:-1] + piece.shape, buffer.dtype) for piece in pieces
                 ]
             else:
-                found = _cut(buffer, pieces)
+                found = cutter_for(pieces)(buffer)
             leaves.update(zip(indices, found, strict=True))
         tree: _Tree = self.packing.treedef.unflatten([leaves[i] for i in range(len(leaves))])
         return tree

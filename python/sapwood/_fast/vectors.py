@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,19 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from sapwood import _compat
+from sapwood._address import rows
 from sapwood._backend.interface import Buffer
-from sapwood._fast.buffers import Piece, cut, weaken
+from sapwood._fast.buffers import block_from, compact, cutter_of_blocks
 from sapwood._fast.numbering import Indices, Leaf, Numbering
 
 _FLOAT64 = np.dtype(np.float64)
 _LARGEST_COPIED = 1024  # elements
-
-
-def _compact(positions: Sequence[int] | Indices) -> slice | Indices:
-    """A slice where one will do: it is far cheaper than a gather, to run and to compile."""
-    found = np.asarray(positions, np.intp)
-    is_run = found.size and np.array_equal(found, np.arange(found[0], found[0] + found.size))
-    return slice(int(found[0]), int(found[0]) + found.size) if is_run else found
 
 
 class Source(NamedTuple):
@@ -44,7 +38,7 @@ class Gatherer:
             taken = np.flatnonzero(is_free[numbering.span(index)])
             if leaf and taken.size:
                 span = slice(self.size, self.size + taken.size)
-                self.sources.append(Source(index, leaf, _compact(taken), span))
+                self.sources.append(Source(index, leaf, compact(taken), span))
                 self.size = span.stop
         # The backend writes the real scalars as it walks, and hands the other leaves back.
         scalars = [source for source in self.sources if not source.leaf.real_shape]
@@ -77,6 +71,14 @@ def _concatenate(sources: list[Source], xp: Any, leaves: Sequence[Any]) -> Any:
     )
 
 
+class _Block(NamedTuple):
+    """Leaves of one shape and type that are cut from the vector together."""
+
+    leaf: Leaf
+    leaf_count: int
+    positions: slice | Indices  # in the vector, leaf after leaf
+
+
 class Scatterer:
     """From the vector to leaves."""
 
@@ -95,27 +97,28 @@ class Scatterer:
         position = np.cumsum(is_free) - 1
         position[needed] = size + np.arange(needed.size)
 
-        scalars: dict[Leaf, dict[int, int]] = {}
-        arrays: dict[int, tuple[Leaf, slice | Indices]] = {}
+        alike: dict[Leaf, dict[int, Indices]] = {}
         for index in rebuilt:
-            leaf, positions = numbering.leaves[index], position[source[numbering.span(index)]]
+            leaf = numbering.leaves[index]
             assert leaf is not None
-            if leaf.real_shape:
-                arrays[index] = leaf, _compact(positions)
-            else:
-                scalars.setdefault(leaf, {})[index] = int(positions[0])
-        self.scalars = [(leaf, _compact(list(at.values()))) for leaf, at in scalars.items()]
-        self.arrays = list(arrays.values())
+            alike.setdefault(leaf, {})[index] = position[source[numbering.span(index)]]
+        # The leaves are made in this order: group by group, with the scalars first.
+        alike = dict(sorted(alike.items(), key=lambda group: bool(group[0].real_shape)))
+        groups = [(leaf, list(members.values())) for leaf, members in alike.items()]
+        self.blocks = list(_in_blocks(groups))
+        self.scalars = [(leaf, at) for leaf, _, at in self.blocks if not leaf.real_shape]
+        self.arrays = [(leaf, compact(at)) for leaf, of in groups if leaf.real_shape for at in of]
+        self.first_equal = _first_equal(groups)
         kept = sorted(set(range(len(numbering.leaves))).difference(rebuilt))
         # An edit of one model's fixed array must not reach the next model.
         self.kept = [_protected(numbering.parts[index].value) for index in kept]
         self.copied = [n for n, value in enumerate(self.kept) if _is_small_array(value)]
-        order = np.argsort([*(i for at in scalars.values() for i in at), *arrays, *kept]).tolist()
+        order = np.argsort([*(i for members in alike.values() for i in members), *kept]).tolist()
         self.reorder = None if order == sorted(order) else operator.itemgetter(*order)
         # For the commonest model, nothing but free Python floats, the leaves are the vector.
-        self.is_direct = len(scalars) == 1 and size == len(order) and not (arrays or kept)
-        self.is_direct &= all(leaf.is_python for leaf in scalars) and not needed.size
-        self.on_device = jax.jit(self._on_device, inline=True)
+        self.is_direct = len(alike) == 1 and size == len(order) and not (self.arrays or kept)
+        self.is_direct &= all(leaf.is_python for leaf in alike) and not needed.size
+        self.cut = cutter_of_blocks(self._blocks, range(len(rebuilt)))
 
     def in_leaf_order(self, made: list[Any], batch: tuple[int, ...]) -> list[Any]:
         kept = self.kept.copy()
@@ -148,19 +151,39 @@ class Scatterer:
             made.append(array if array.ndim else array.item() if leaf.is_python else array[()])
         return made
 
-    def _on_device(self, vector: Any) -> list[Any]:
-        vector, made = self._extended(vector, jnp), []
-        for leaf, positions in self.scalars:
-            numbers = vector[..., positions].astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
-            made += cut(numbers, [Piece((), leaf.weak)] * numbers.shape[-1])
-        for leaf, positions in self.arrays:
-            numbers = vector[..., positions].reshape(vector.shape[:-1] + leaf.real_shape)
+    def on_device(self, vector: Any) -> list[Any]:
+        made = self.cut(vector)
+        if made and isinstance(made[0], _compat.Tracer):
+            # Tied leaves become one object, so that `map_parts` sees that they are shared. Concrete
+            # ones stay apart, since a buffer cannot be donated twice.
+            return [made[index] for index in self.first_equal]
+        return made
+
+    def _blocks(self, vector: Any) -> list[Any]:
+        vector, blocks = self._extended(vector, jnp), []
+        for leaf, count, positions in self.blocks:
+            block = block_from(vector, positions, count, leaf.real_shape)
             dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
             if leaf.is_complex:
-                numbers = numbers.astype(np.finfo(dtype).dtype)
-                numbers = jax.lax.complex(numbers[..., 0], numbers[..., 1])
-            made.append(weaken(numbers.astype(dtype)) if leaf.weak else numbers.astype(dtype))
-        return made
+                block = block.astype(np.finfo(dtype).dtype)
+                block = jax.lax.complex(block[..., 0], block[..., 1])
+            blocks.append(rows.weaken(block.astype(dtype)) if leaf.weak else block.astype(dtype))
+        return blocks
+
+
+def _in_blocks(groups: Iterable[tuple[Leaf, list[Indices]]]) -> Iterator[_Block]:
+    """One block for each group of like leaves, except that a few large leaves get one each."""
+    for leaf, members in groups:
+        is_large = members[0].size > _LARGEST_COPIED and len(members) <= rows.WIDEST
+        for together in [[member] for member in members] if is_large else [members]:
+            yield _Block(leaf, len(together), compact(np.concatenate(together)))
+
+
+def _first_equal(groups: Iterable[tuple[Leaf, list[Indices]]]) -> list[int]:
+    """For each leaf, the first that has its type and takes the very same numbers."""
+    keys = ((leaf, member.tobytes()) for leaf, members in groups for member in members)
+    first: dict[tuple[Leaf, bytes], int] = {}
+    return [first.setdefault(key, index) for index, key in enumerate(keys)]
 
 
 def _read(numbering: Numbering, needed: Indices) -> Any:
