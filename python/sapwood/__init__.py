@@ -26,6 +26,7 @@ from sapwood._explain.diff import diff
 from sapwood._fast.jit import jit
 from sapwood._fast.packing import Packed, pack
 from sapwood._fast.parameters import Parameters
+from sapwood._many.loops import map_parts, sum_parts
 from sapwood._stable import _v1 as _v1  # what pickles refer to
 
 __all__ = [
@@ -51,10 +52,12 @@ __all__ = [
     "get",
     "has_instance_dict",
     "jit",
+    "map_parts",
     "pack",
     "paths",
     "register_model",
     "stack",
+    "sum_parts",
     "unstack",
     "update",
     "vmap",

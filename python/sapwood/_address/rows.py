@@ -80,7 +80,7 @@ def _split_in_levels(block: Any) -> list[Any]:
     size = WIDEST
     while size * WIDEST < len(block):
         size *= WIDEST
-    chunks = jnp.split(block, range(size, len(block), size))
+    chunks = jnp.split(block, list(range(size, len(block), size)))
     return [row for chunk in chunks for row in _split_in_levels(chunk)]
 
 
@@ -119,7 +119,7 @@ def _in_chunks(combine: Callable[[Sequence[Any]], Any], arrays: Sequence[Any]) -
 
 
 @functools.partial(jax.jit, inline=True)
-def _gather(block: Any, indices: Any) -> Any:
+def gather(block: Any, indices: Any) -> Any:
     return block.at[indices].get(mode="promise_in_bounds")
 
 
@@ -129,7 +129,7 @@ def take(block: Any, rows: Sequence[int] | np.ndarray[Any, Any]) -> Any:
     steps = np.diff(indices) if len(indices) > 1 else np.ones(1, int)
     if steps[0] > 0 and (steps == steps[0]).all():
         return jax.lax.slice_in_dim(block, int(indices[0]), int(indices[-1]) + 1, int(steps[0]))
-    return _gather(block, _on_device(indices))
+    return gather(block, _on_device(indices))
 
 
 def _on_device(array: np.ndarray[Any, Any]) -> Any:

@@ -12,19 +12,26 @@ from sapwood._errors import LeafError, StructureError, listing, type_name
 
 _Tree = TypeVar("_Tree")
 
+STACKABLE = int | float | complex | np.generic | np.ndarray | jax.Array
+
+
+def stack_numbers(column: Sequence[Any]) -> Any:
+    """One array: on the device if any of the values is, and otherwise made without JAX."""
+    one_of_each = dict(zip(map(type, column), column, strict=True)).values()
+    is_on_device = any(isinstance(item, jax.Array) for item in one_of_each)
+    return rows.join(column) if is_on_device else np.array(column)
+
 
 def _stack_column(column: Sequence[Any], leaf: parts.Part) -> Any:
     one_of_each = dict(zip(map(type, column), column, strict=True)).values()
     for item in one_of_each:
-        if not isinstance(item, int | float | complex | np.generic | np.ndarray | jax.Array):
+        if not isinstance(item, STACKABLE):
             raise LeafError(
                 f"Cannot stack {leaf.label}: it holds a {type_name(item)}, not a number or an "
                 "array. Make it static, or pass its class to register_model."
             )
     try:
-        if any(isinstance(item, jax.Array) for item in one_of_each):
-            return rows.join(column)
-        return np.array(column)
+        return stack_numbers(column)
     except (TypeError, ValueError):
         shapes = [np.shape(item) for item in column]
         for index, shape in enumerate(shapes):

@@ -6,6 +6,7 @@ import os
 import struct
 import sys
 import types
+from collections.abc import Sequence
 from typing import Any
 
 _POINTER = struct.calcsize("P")
@@ -78,14 +79,24 @@ def is_library_class(cls: type) -> bool:
 
 def stored_attributes(obj: object) -> dict[Any, Any]:
     """A copy of what the instance stores, slots first, read without running its code."""
-    found = {}
-    for slot in slot_descriptors(type(obj)):
+    return _stored(obj, slot_descriptors(type(obj)), dict_descriptor(type(obj)))
+
+
+def stored_attributes_of_each(instances: Sequence[object]) -> list[dict[Any, Any]]:
+    """As `stored_attributes`, for many instances of one class."""
+    cls = type(instances[0])
+    slots, descriptor = slot_descriptors(cls), dict_descriptor(cls)
+    return [_stored(obj, slots, descriptor) for obj in instances]
+
+
+def _stored(obj: object, slots: tuple[Any, ...], descriptor: Any) -> dict[Any, Any]:
+    in_slots = {}
+    for slot in slots:
         try:
-            found[slot.__name__] = slot.__get__(obj)
+            in_slots[slot.__name__] = slot.__get__(obj)
         except AttributeError:
             continue
-    descriptor = dict_descriptor(type(obj))
-    return found | descriptor.__get__(obj) if descriptor else found
+    return in_slots | descriptor.__get__(obj) if descriptor else in_slots
 
 
 def uncached_attributes(obj: object) -> dict[Any, Any]:

@@ -16,6 +16,8 @@ class Adapter:
     """
 
     model_types: tuple[type, ...] = ()
+    # Static ints with which the library numbers each part that it builds. See `serial_names`.
+    _serial_names: tuple[str, ...] = ()
 
     def parts(self, model: Any) -> Iterable[Any]:
         """What an instance of `model_types` is made of: classes, instances and further models."""
@@ -53,6 +55,11 @@ def active() -> tuple[Adapter, ...]:
                 if awaiting_import.pop(package, None):
                     _active.append(adapter)
     return tuple(_active)
+
+
+def serial_names() -> set[str]:
+    """Attributes that would make every part a kind of its own, if `map_parts` split by them."""
+    return {name for adapter in active() for name in adapter._serial_names}
 
 
 def for_model_type(cls: type) -> Adapter | None:

@@ -27,6 +27,8 @@ def _load(module: str, name: str) -> Any:
 
 
 class AutofitAdapter(Adapter):
+    _serial_names = ("id",)  # autofit copies the model's id to the instance, whatever its class
+
     def __init__(self) -> None:
         self.af: Any = importlib.import_module("autofit")
         self.constant = _load("autofit.mapper.prior.constant", "Constant")

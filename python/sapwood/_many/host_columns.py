@@ -1,0 +1,199 @@
+"""Lets Python and NumPy numbers that differ between parts behave, in one trace, as in the loop.
+
+In the loop, `times - part.epoch` with a fixed epoch is NumPy's work, in float64, and only the
+difference reaches JAX. A plain tracer would round both sides to float32 first, and for Julian dates
+the answer would be silently wrong. So the tracer of a host column also knows each part's value.
+Arithmetic with other host values is done on those, part by part, and gives another such tracer.
+Everything else is left to JAX, to which this is an ordinary tracer.
+
+The tracer also notes when it is asked for its value, as by `if part.width > 1`. JAX raises its usual
+error, and the caller then knows by which values to split the kind.
+"""
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from sapwood._address import rows
+from sapwood._backend import values
+
+LARGEST_TABLE = 1 << 22
+"""Numbers, over all the parts. A larger result is computed by JAX, not kept as a constant."""
+
+_PYTHON_NUMBERS = (float, int, bool, complex)
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+_BITWISE = ("and", "or", "xor", "lshift", "rshift")
+_COMPARISONS = ("lt", "le", "eq", "ne", "gt", "ge")
+_UNARY = ("neg", "pos", "abs", "invert")
+_METHODS = ("__getitem__", "sum", "mean", "min", "max", "std", "var", "prod", "dot", "cumsum")
+_CONVERSIONS = ("bool", "int", "float", "complex", "index", "array")
+
+
+def is_host_number(value: object) -> bool:
+    """Whether the value is a plain number or NumPy array. A subclass may mean more, as a unit."""
+    cls = type(value)
+    is_numpy_scalar = isinstance(value, np.generic) and values.kind_of(value) is values.Kind.NUMBER
+    return cls in _PYTHON_NUMBERS or cls is np.ndarray or is_numpy_scalar
+
+
+def type_key(number: Any) -> Hashable:
+    """Equal for host numbers that can share a column."""
+    cls = type(number)
+    return (number.dtype, number.shape) if cls is np.ndarray else cls
+
+
+def value_key(number: Any) -> Hashable:
+    """Equal for equal numbers of a column. It tells 0.0 from -0.0, and matches NaN with NaN."""
+    return number if type(number) is int else np.asarray(number).tobytes()
+
+
+def are_equal(numbers: Sequence[Any]) -> bool:
+    first = value_key(numbers[0])
+    return all(value_key(number) == first for number in numbers)
+
+
+def survives_tracing(number: Any) -> bool:
+    """Whether JAX's dtype for a host value can hold it, up to rounding."""
+    try:
+        dtype = jax.dtypes.canonicalize_dtype(np.result_type(number))
+        with np.errstate(all="ignore"):
+            return bool(np.allclose(np.array(number, dtype), number, 1e-6, 0, equal_nan=True))
+    except (OverflowError, TypeError):
+        return False
+
+
+class HostColumn(NamedTuple):
+    values: Sequence[Any]  # One for each part of the kind.
+    varied_path: str | None  # The `vary=` int that the values were computed from, if any.
+
+
+class _Entry(NamedTuple):
+    column: HostColumn
+    owner: "HostTracers"
+    watcher: weakref.ref[Any]  # It removes this entry when the tracer dies.
+
+
+_entries: dict[int, _Entry] = {}
+"""Keyed by the id of a tracer, since a tracer has no room for another attribute."""
+
+
+class HostTracers:
+    """Makes the tracers of host columns for one trace of one kind, and hears what befalls them."""
+
+    def __init__(self) -> None:
+        self.index: Any = None  # During the trace, the tracer of a part's position in its kind.
+        self.needed: HostColumn | None = None  # The last column whose values were asked for.
+        self.has_rounded = False  # Whether JAX did in float32 what the loop does in float64.
+
+    def column_of(self, value: object) -> HostColumn | None:
+        entry = _entries.get(id(value))
+        return entry.column if entry and entry.owner is self else None
+
+    def tracer_for(self, column: HostColumn) -> Any:
+        try:
+            with np.errstate(all="ignore"):  # A number too large for JAX may never reach it.
+                table = rows.from_host(column.values)
+        except (OverflowError, TypeError):
+            self.needed = column
+            raise
+        tracer = rows.gather(table, self.index)
+        tracer.__class__ = _with_host_arithmetic(type(tracer))
+        _entries[id(tracer)] = _Entry(column, self, values.forget_with(tracer, _entries))
+        return tracer
+
+    def compute(self, operation: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        """The operation's result for every part, or NotImplemented if JAX must do it."""
+        columns = list(filter(None, map(self.column_of, operands)))
+        count = len(columns[0].values)
+        arguments = [
+            column.values if (column := self.column_of(operand)) else [operand] * count
+            for operand in operands
+        ]
+        each_result = map(operation, *arguments)
+        first = next(each_result)
+        if np.size(first) * count > LARGEST_TABLE:
+            dtype = np.result_type(first)
+            self.has_rounded |= dtype.kind in "fc" and jax.dtypes.canonicalize_dtype(dtype) != dtype
+            return NotImplemented
+        results = [first, *each_result]
+        if len(set(map(type_key, results))) > 1:  # as for a power of bases of either sign
+            raise TypeError("The result's type or shape differs from part to part.")
+        if are_equal(results):
+            return first
+        varied_path = next((each.varied_path for each in columns if each.varied_path), None)
+        return self.tracer_for(HostColumn(results, varied_path))
+
+
+def _on_host(
+    operation: Callable[..., Any], accepts: Callable[..., bool], in_jax: Callable[..., Any]
+) -> Callable[..., Any]:
+    """A tracer's method that tries `operation` on the host, if it `accepts` the other operands."""
+
+    def method(tracer: Any, /, *others: Any, **options: Any) -> Any:
+        entry = _entries[id(tracer)]
+        owner = entry.owner
+        plain = [other for other in others if owner.column_of(other) is None]
+        if owner.index is not None and accepts(entry.column.values[0], *plain, *options.values()):
+            result = owner.compute(functools.partial(operation, **options), (tracer, *others))
+            if result is not NotImplemented:
+                return result
+        return in_jax(tracer, *others, **options)
+
+    return method
+
+
+def _are_host_numbers(*operands: Any) -> bool:
+    return all(map(is_host_number, operands))
+
+
+def _is_numpy_call(receiver: Any, *arguments: Any) -> bool:
+    has_jax_array = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arguments))
+    return type(receiver) is np.ndarray and not has_jax_array
+
+
+def _noting_need(in_jax: Callable[..., Any]) -> Callable[..., Any]:
+    def method(tracer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        entry = _entries[id(tracer)]
+        entry.owner.needed = entry.column
+        return in_jax(tracer, *args, **kwargs)
+
+    return method
+
+
+def _refuse_text(tracer: Any, /, *_: Any) -> str:
+    raise TypeError("The text of this number differs from part to part.")
+
+
+@functools.cache
+def _with_host_arithmetic(base: type) -> type:
+    """A subclass of one of JAX's tracer classes. It adds no state, so a tracer can change to it."""
+
+    def in_jax(name: str) -> Callable[..., Any]:
+        if hasattr(base, name):
+            return getattr(base, name)  # type: ignore[no-any-return]
+        # Older tracers find their array methods through `__getattr__`.
+        return lambda tracer, /, *args, **kwargs: tracer.__getattr__(name)(*args, **kwargs)
+
+    def reflected(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        return lambda right, left: operation(left, right)
+
+    def calling(name: str) -> Callable[..., Any]:
+        return lambda array, /, *args, **kwargs: getattr(array, name)(*args, **kwargs)
+
+    operators = {
+        f"__{name}__": getattr(operator, f"__{name}__")
+        for name in (*_BINARY, *_BITWISE, *_COMPARISONS, *_UNARY)
+    }
+    operators |= {f"__r{name}__": reflected(operators[f"__{name}__"]) for name in _BINARY + _BITWISE}
+    members: dict[str, Any] = {"__slots__": ()}
+    members |= {n: _on_host(op, _are_host_numbers, in_jax(n)) for n, op in operators.items()}
+    members |= {name: _on_host(calling(name), _is_numpy_call, in_jax(name)) for name in _METHODS}
+    members |= {f"__{name}__": _noting_need(in_jax(f"__{name}__")) for name in _CONVERSIONS}
+    # A key such as f"band{part.n}" would otherwise be made from the tracer's description.
+    members |= dict.fromkeys(("__str__", "__format__"), _noting_need(_refuse_text))
+    return type(base)(base.__name__, (base,), members)  # type: ignore[no-any-return]

@@ -1,0 +1,110 @@
+"""Checks that the results of all the parts are alike, and stacks or adds them."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sapwood._address import compare, parts, rows, stacking
+from sapwood._errors import LeafError, StructureError, type_name
+
+
+class Layout(NamedTuple):
+    """All that must be the same in every part's result."""
+
+    treedef: Any
+    shapes: Sequence[tuple[int, ...]]
+    paths: Sequence[str]  # These are for messages.
+
+    def example(self) -> Any:
+        return self.treedef.unflatten([np.broadcast_to(0.0, shape) for shape in self.shapes])
+
+
+class Outcome(NamedTuple):
+    """The results of some parts. Each leaf, known by its number, is in one of the two dicts."""
+
+    members: Sequence[int]
+    layout: Layout
+    separate: dict[int, Sequence[Any]]  # One value for each member.
+    together: dict[int, Any]  # A row for each member, or for a sum, the total of those rows.
+
+
+def open_result(result: Any, member: int) -> tuple[list[Any], Layout]:
+    leaves, treedef = parts.flatten(result)
+    for leaf in leaves:
+        if not isinstance(leaf.value, stacking.STACKABLE):
+            raise LeafError(
+                f"The result for part {member} holds a {type_name(leaf.value)} at {leaf.label}, "
+                "not a number or an array. Return its numbers, or pass its class to register_model."
+            )
+    shapes = [np.shape(leaf.value) for leaf in leaves]
+    return [leaf.value for leaf in leaves], Layout(treedef, shapes, [leaf.path for leaf in leaves])
+
+
+def of_one_part(result: Any, member: int) -> Outcome:
+    leaves, layout = open_result(result, member)
+    return Outcome([member], layout, {number: [leaf] for number, leaf in enumerate(leaves)}, {})
+
+
+def require_alike(first: Outcome, other: Outcome, all_parts: Sequence[Any]) -> None:
+    one, two = (
+        f"part {each.members[0]} ({type_name(all_parts[each.members[0]])})"
+        for each in (first, other)
+    )
+    left, right = first.layout, other.layout
+    if left.treedef != right.treedef:
+        raise StructureError(
+            f"The results for {one} and {two} differ in structure. Return the same structure for "
+            f"every part:{compare.structural_summary(left.example(), right.example())}"
+        )
+    for path, shape, other_shape in zip(left.paths, left.shapes, right.shapes, strict=True):
+        if shape != other_shape:
+            raise StructureError(
+                f"The result{path and f' at {path}'} has the shape {shape} for {one}, but "
+                f"{other_shape} for {two}. Give them one shape, with jnp.broadcast_to or by "
+                "padding, or pass those parts in separate calls."
+            )
+
+
+def _separate_values(outcomes: Sequence[Outcome], number: int) -> dict[int, Any]:
+    """One leaf's values, for the members that have their own, in the order of the parts."""
+    by_member: dict[int, Any] = {}
+    for each in outcomes:
+        if number in each.separate:
+            by_member.update(zip(each.members, each.separate[number], strict=True))
+    return {member: by_member[member] for member in sorted(by_member)}
+
+
+def stack_leaf(outcomes: Sequence[Outcome], number: int) -> Any:
+    separate = _separate_values(outcomes, number)
+    segments = [
+        rows.Segment(each.members, each.together[number])
+        for each in outcomes
+        if number in each.together
+    ]
+    if not segments:
+        return stacking.stack_numbers(list(separate.values()))
+    if separate:
+        segments.append(rows.Segment(list(separate), rows.join(list(separate.values()))))
+    return rows.merge(segments)
+
+
+def sum_leaf(outcomes: Sequence[Outcome], number: int) -> Any:
+    terms = [each.together[number] for each in outcomes if number in each.together]
+    terms += _separate_values(outcomes, number).values()
+    # Python's `sum` starts from 0, which would be sent to the device, and which counts bools.
+    return functools.reduce(
+        operator.add, (0 + term if getattr(term, "dtype", type(term)) == bool else term for term in terms)
+    )
+
+
+@functools.partial(jax.jit, inline=True)
+def sum_rows(block: Any) -> Any:
+    """What adding the rows to 0 gives: their own dtype and weak type, or for bools, a count."""
+    is_bool = block.dtype == bool
+    total = jnp.sum(block, axis=0, promote_integers=is_bool)
+    return rows.weaken(total) if is_bool or jax.typeof(block).weak_type else total
