@@ -91,6 +91,11 @@ def counting(fn, jit=jax.jit, **options):
     return jit(traced, **options), traces
 
 
+def watched(fn):
+    """As `counting`, with no compilation: the list grows with each call."""
+    return counting(fn, jit=lambda traced: traced)
+
+
 @contextlib.contextmanager
 def raises(kind, *words):
     """Expect a sapwood error of a kind, whose message has all the words."""

@@ -19,7 +19,17 @@ import pytest
 import scipy.optimize
 import treescope
 from pages import run_page
-from support import Bag, arr, assert_close, assert_same_tree, leaves, raises, run_script, structure
+from support import (
+    Bag,
+    arr,
+    assert_close,
+    assert_same_tree,
+    leaves,
+    raises,
+    run_script,
+    structure,
+    watched,
+)
 
 import sapwood as sw
 
@@ -254,3 +264,24 @@ def test_existing_classes(declare):
 
 def test_the_recipes_in_the_manual(monkeypatch, tmp_path):
     run_page("docs/integrations.md", monkeypatch, tmp_path)
+
+
+class EquinoxLine(eqx.Module):
+    slope: jax.Array
+    offset: float = eqx.field(static=True)
+
+
+@flax.struct.dataclass
+class FlaxLine:
+    slope: jax.Array
+    offset: float = flax.struct.field(pytree_node=False)
+
+
+def test_other_libraries_nodes_are_summed_with_one_trace_for_each_class():
+    lines = [cls(arr(n), n / 2) for n in range(4) for cls in (EquinoxLine, FlaxLine)]
+    curve = lambda line: jnp.sin(line.slope * X + line.offset).sum()
+    counted, calls = watched(curve)
+    found = jax.jit(jax.value_and_grad(lambda parts: sw.sum_parts(counted, parts)))(lines)
+    expected = jax.value_and_grad(lambda parts: sum(map(curve, parts)))(lines)
+    assert len(calls) == 2
+    np.testing.assert_allclose(np.hstack(leaves(found)), np.hstack(leaves(expected)), atol=1e-4)

@@ -10,7 +10,16 @@ import numpy as np
 import pytest
 from autofit.non_linear.fitness import Fitness
 from pages import run_page
-from support import assert_close, counting, leaves, rebuilt, run_script, structure, through_jit
+from support import (
+    assert_close,
+    counting,
+    leaves,
+    rebuilt,
+    run_script,
+    structure,
+    through_jit,
+    watched,
+)
 
 import sapwood as sw
 
@@ -165,3 +174,20 @@ def test_warns_once_if_autofit_came_first(tmp_path):
 
 def test_the_page_in_the_manual(monkeypatch, tmp_path):
     run_page("docs/autofit.md", monkeypatch, tmp_path)
+
+
+def test_a_gaussian_expansion_is_summed_with_one_trace():
+    model = sw.register_model(ag.model_util.mge_model_from(mask_radius=3.0, total_gaussians=6))
+    grid = ag.Grid2D.uniform(shape_native=(8, 8), pixel_scales=0.5, over_sample_size=1)
+    vector = jnp.asarray(model.vector_from_unit_vector([0.6] * model.prior_count))
+    image = lambda profile: profile.image_2d_from(grid=grid, xp=jnp).array
+    counted, calls = watched(image)
+
+    def value_and_gradient(add):
+        profiles = lambda v: model.instance_from_vector(v, xp=jnp).profile_list
+        return jax.jit(jax.value_and_grad(lambda v: jnp.sum(add(profiles(v)) ** 2)))(vector)
+
+    found = value_and_gradient(lambda profiles: sw.sum_parts(counted, profiles))
+    expected = value_and_gradient(lambda profiles: sum(map(image, profiles)))
+    assert len(calls) == 1
+    np.testing.assert_allclose(np.hstack(found), np.hstack(expected), atol=1e-3)

@@ -9,7 +9,7 @@ all: `split` remembers where each row came from, and `join` reads it from there.
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -152,15 +152,13 @@ def merge(segments: Sequence[Segment]) -> Any:
     return take(merged, np.argsort(np.concatenate([each.positions for each in segments])))
 
 
-def join(
-    column: Sequence[Any], after_stacking: Callable[[Any], Any] = lambda block: block
-) -> Any:
+def join(column: Sequence[Any], after_stacking: Callable[[Any], Any] = lambda block: block) -> Any:
     """What `jnp.stack(column)` gives, with rows that `split` made read from where they came.
 
     Arrays of no known origin have to be stacked, and `after_stacking` sees the block of those.
     """
     by_block: dict[int, list[int]] = {}
-    by_host_type: dict[Hashable, list[int]] = {}
+    by_host_type: dict[tuple[type, Any], list[int]] = {}
     separate: list[int] = []
     for position, value in enumerate(column):
         if origin := _origins.get(id(value)):

@@ -6,12 +6,14 @@ the answer would be silently wrong. So the tracer of a host column also knows ea
 Arithmetic with other host values is done on those, part by part, and gives another such tracer.
 Everything else is left to JAX, to which this is an ordinary tracer.
 
-The tracer also notes when it is asked for its value, as by `if part.width > 1`. JAX raises its usual
-error, and the caller then knows by which values to split the kind.
+The tracer also notes when it is asked for its value, as by `if part.width > 1`. The trace then
+fails, and the caller knows by which values to split the kind.
 """
 
 import functools
 import operator
+import sys
+import types
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -21,9 +23,16 @@ import numpy as np
 
 from sapwood._address import rows
 from sapwood._backend import values
+from sapwood._backend.interface import Kind
 
 LARGEST_TABLE = 1 << 22
 """Numbers, over all the parts. A larger result is computed by JAX, not kept as a constant."""
+
+_COARSEST_STEP = 1e-3
+"""A fixed number stays on the host if JAX's neighbouring floats are further apart than this.
+
+Such a number is usually a date or a frequency, from which a nearly equal one is subtracted.
+"""
 
 _PYTHON_NUMBERS = (float, int, bool, complex)
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
@@ -31,17 +40,17 @@ _BITWISE = ("and", "or", "xor", "lshift", "rshift")
 _COMPARISONS = ("lt", "le", "eq", "ne", "gt", "ge")
 _UNARY = ("neg", "pos", "abs", "invert")
 _METHODS = ("__getitem__", "sum", "mean", "min", "max", "std", "var", "prod", "dot", "cumsum")
-_CONVERSIONS = ("bool", "int", "float", "complex", "index", "array")
+_CONVERSIONS = ("int", "float", "complex", "index", "array")
 
 
 def is_host_number(value: object) -> bool:
     """Whether the value is a plain number or NumPy array. A subclass may mean more, as a unit."""
     cls = type(value)
-    is_numpy_scalar = isinstance(value, np.generic) and values.kind_of(value) is values.Kind.NUMBER
+    is_numpy_scalar = isinstance(value, np.generic) and values.kind_of(value) is Kind.NUMBER
     return cls in _PYTHON_NUMBERS or cls is np.ndarray or is_numpy_scalar
 
 
-def type_key(number: Any) -> Hashable:
+def type_key(number: Any) -> object:
     """Equal for host numbers that can share a column."""
     cls = type(number)
     return (number.dtype, number.shape) if cls is np.ndarray else cls
@@ -57,12 +66,21 @@ def are_equal(numbers: Sequence[Any]) -> bool:
     return all(value_key(number) == first for number in numbers)
 
 
+def _is_narrowed(number: Any) -> bool:
+    """Whether this is a float or complex value to which JAX gives fewer bits than NumPy does."""
+    dtype = np.result_type(number)
+    return bool(dtype.kind in "fc" and jax.dtypes.canonicalize_dtype(dtype) != dtype)
+
+
 def survives_tracing(number: Any) -> bool:
-    """Whether JAX's dtype for a host value can hold it, up to rounding."""
+    """Whether JAX's dtype for a host value can hold it, up to a rounding that is harmless."""
     try:
         dtype = jax.dtypes.canonicalize_dtype(np.result_type(number))
         with np.errstate(all="ignore"):
-            return bool(np.allclose(np.array(number, dtype), number, 1e-6, 0, equal_nan=True))
+            narrowed = np.array(number, dtype)
+            if _is_narrowed(number) and np.any(np.spacing(abs(narrowed)) > _COARSEST_STEP):
+                return False
+            return bool(np.allclose(narrowed, number, 1e-6, 0, equal_nan=True))
     except (OverflowError, TypeError):
         return False
 
@@ -80,6 +98,12 @@ class _Entry(NamedTuple):
 
 _entries: dict[int, _Entry] = {}
 """Keyed by the id of a tracer, since a tracer has no room for another attribute."""
+
+
+def would_be_rounded(value: object) -> bool:
+    """Whether this is the tracer of a host column that has more precision than JAX would use."""
+    entry = _entries.get(id(value))
+    return entry is not None and _is_narrowed(entry.column.values[0])
 
 
 class HostTracers:
@@ -102,7 +126,8 @@ class HostTracers:
             self.needed = column
             raise
         tracer = rows.gather(table, self.index)
-        tracer.__class__ = _with_host_arithmetic(type(tracer))
+        base: type = type(tracer)
+        tracer.__class__ = _with_host_arithmetic(base)
         _entries[id(tracer)] = _Entry(column, self, values.forget_with(tracer, _entries))
         return tracer
 
@@ -117,8 +142,7 @@ class HostTracers:
         each_result = map(operation, *arguments)
         first = next(each_result)
         if np.size(first) * count > LARGEST_TABLE:
-            dtype = np.result_type(first)
-            self.has_rounded |= dtype.kind in "fc" and jax.dtypes.canonicalize_dtype(dtype) != dtype
+            self.has_rounded |= _is_narrowed(first)
             return NotImplemented
         results = [first, *each_result]
         if len(set(map(type_key, results))) > 1:  # as for a power of bases of either sign
@@ -138,6 +162,11 @@ def _on_host(
         entry = _entries[id(tracer)]
         owner = entry.owner
         plain = [other for other in others if owner.column_of(other) is None]
+        of_other_calls = [other for other in plain if id(other) in _entries]
+        if of_other_calls and any(map(would_be_rounded, (tracer, *of_other_calls))):
+            # Calls are nested. The inner one hears of this first, and splits its kind.
+            owner.needed = entry.column
+            raise TypeError("These numbers differ between the parts of two nested calls.")
         if owner.index is not None and accepts(entry.column.values[0], *plain, *options.values()):
             result = owner.compute(functools.partial(operation, **options), (tracer, *others))
             if result is not NotImplemented:
@@ -165,8 +194,31 @@ def _noting_need(in_jax: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
+def _truth(tracer: Any) -> bool:
+    """Answers `if part.n`, where all the parts would go the same way."""
+    entry = _entries[id(tracer)]
+    truths = list(map(bool, entry.column.values))
+    if len(set(truths)) > 1:
+        entry.owner.needed = entry.column._replace(values=truths)
+        raise TypeError("This condition differs from part to part.")
+    return truths[0]
+
+
 def _refuse_text(tracer: Any, /, *_: Any) -> str:
     raise TypeError("The text of this number differs from part to part.")
+
+
+def _apparent_class(tracer: Any) -> type:
+    """Makes `isinstance(part.width, float)` true, as in the loop, unless JAX or sapwood asks."""
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package in ("jax", "jaxlib", "sapwood"):
+            break
+        if package not in ("abc", "functools", "numpy"):  # These ask on their caller's behalf.
+            return type(_entries[id(tracer)].column.values[0])
+        frame = frame.f_back
+    return type(tracer)
 
 
 @functools.cache
@@ -189,11 +241,15 @@ def _with_host_arithmetic(base: type) -> type:
         f"__{name}__": getattr(operator, f"__{name}__")
         for name in (*_BINARY, *_BITWISE, *_COMPARISONS, *_UNARY)
     }
-    operators |= {f"__r{name}__": reflected(operators[f"__{name}__"]) for name in _BINARY + _BITWISE}
-    members: dict[str, Any] = {"__slots__": ()}
+    operators |= {
+        f"__r{name}__": reflected(operators[f"__{name}__"]) for name in _BINARY + _BITWISE
+    }
+    operators["__round__"] = round
+    members: dict[str, Any] = {"__slots__": (), "__class__": property(_apparent_class)}
+    members["__bool__"] = _truth
     members |= {n: _on_host(op, _are_host_numbers, in_jax(n)) for n, op in operators.items()}
     members |= {name: _on_host(calling(name), _is_numpy_call, in_jax(name)) for name in _METHODS}
     members |= {f"__{name}__": _noting_need(in_jax(f"__{name}__")) for name in _CONVERSIONS}
     # A key such as f"band{part.n}" would otherwise be made from the tracer's description.
     members |= dict.fromkeys(("__str__", "__format__"), _noting_need(_refuse_text))
-    return type(base)(base.__name__, (base,), members)  # type: ignore[no-any-return]
+    return type(base)(base.__name__, (base,), members)

@@ -30,7 +30,7 @@ from sapwood._explain.check import leaf_problem
 from sapwood._many import host_columns
 
 _DEEPEST = 60
-"""Levels. Parts that differ further down, as cyclic ones do for ever, are left to the plain loop."""
+"""Levels. Parts that differ further down, as cyclic ones do for ever, get the plain loop."""
 
 
 class Column(NamedTuple):
@@ -91,7 +91,7 @@ def sort(parts: Sequence[Any], members: Sequence[int], vary: Sequence[str]) -> I
             yield Kind(group, walk.columns, walk.steps)
 
 
-def _require_equal(keys: Iterable[Hashable]) -> None:
+def _require_equal(keys: Iterable[Any]) -> None:
     keys = list(keys)
     if keys.count(keys[0]) < len(keys):
         raise _Unlike(keys)
@@ -216,9 +216,7 @@ class _Walk:
 
     def registered(self, held: Sequence[Any], place: Part) -> int:
         auxes = [core.flatten(each)[1] for each in held]
-        roles = {
-            aux: (aux.layout, *(value is CHILD for value in aux.values)) for aux in set(auxes)
-        }
+        roles = {aux: (aux.layout, *(value is CHILD for value in aux.values)) for aux in set(auxes)}
         _require_equal(map(roles.__getitem__, auxes))
         by_name = dict(zip(auxes[0].layout.names, place.inner or (), strict=True))
         fresh = registry.specs[type(held[0])].roles.fresh
@@ -249,6 +247,8 @@ class _Walk:
 
 def _traced_type(value: Any) -> Hashable:
     """The type that JAX gives a value, so that a fixed number can join a column of free ones."""
+    if host_columns.would_be_rounded(value):  # It is a number of an enclosing call's stand-in.
+        return id(value)
     if isinstance(value, jax.Array) or host_columns.survives_tracing(value):
         return abstract(value)  # type: ignore[no-any-return]
     return None

@@ -96,10 +96,13 @@ def stack_leaf(outcomes: Sequence[Outcome], number: int) -> Any:
 def sum_leaf(outcomes: Sequence[Outcome], number: int) -> Any:
     terms = [each.together[number] for each in outcomes if number in each.together]
     terms += _separate_values(outcomes, number).values()
-    # Python's `sum` starts from 0, which would be sent to the device, and which counts bools.
-    return functools.reduce(
-        operator.add, (0 + term if getattr(term, "dtype", type(term)) == bool else term for term in terms)
-    )
+    # Python's `sum` would start from 0, and so send a host number to the device.
+    return functools.reduce(operator.add, map(_counted, terms))
+
+
+def _counted(term: Any) -> Any:
+    """Bools as ints, since adding two arrays of bools would give their `or`."""
+    return 0 + term if np.dtype(getattr(term, "dtype", type(term))).kind == "b" else term
 
 
 @functools.partial(jax.jit, inline=True)

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from sapwood._address import rows
 from sapwood._errors import SapwoodWarning
@@ -126,7 +125,7 @@ def _retry(kind: Kind, needed: HostColumn | None, error: Exception) -> Retry:
         return Retry(kind.members, None)
     column = needed or min(suspects, key=lambda each: len(set(_keys(each))))
     # A test such as `n == 0` splits a kind only in two, and the int is still traced in both.
-    is_branch = isinstance(column.values[0], bool | np.bool_)
+    is_branch = isinstance(column.values[0], bool)
     if column.varied_path is None or is_branch:
         return Retry(_keys(column), None)
     reason = str(error).strip().partition("\n")[0]
