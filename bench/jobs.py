@@ -1,9 +1,11 @@
-"""Whole jobs: a fit, a first `stack`, the import, and autofit instances."""
+"""Whole jobs: a fit, the example, a first `stack`, the import, and autofit instances."""
 
 import dataclasses
 import json
+import pathlib
 import subprocess
 import sys
+import tempfile
 
 import jax
 import jax.flatten_util
@@ -70,6 +72,31 @@ def fit():
     }
     rounds = [{name: seconds(way) for name, way in ways.items()} for _ in range(3)]
     return {name: min(each[name] for each in rounds) for name in ways}
+
+
+_EXAMPLE = """
+import runpy, sys, sapwood
+
+path, way = sys.argv[1:]
+if way == "the loop":
+    sapwood.sum_parts = lambda fn, parts, **options: sum(map(fn, parts))
+sys.argv = [path]
+runpy.run_path(path, run_name="__main__")
+"""
+
+
+def example():
+    """Seconds for the whole process that fits the galaxy, as it is and with a plain loop."""
+    path = pathlib.Path(__file__).resolve().parents[1] / "examples" / "fit_shapelets.py"
+
+    def run(way):
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, "-c", _EXAMPLE, path, way]
+            subprocess.run(command, cwd=folder, capture_output=True, check=True)
+
+    ways = ("sum_parts", "the loop")
+    rounds = [{way: seconds(lambda way=way: run(way)) for way in ways} for _ in range(2)]
+    return {way: min(each[way] for each in rounds) for way in ways}
 
 
 def _in_new_process(source, *args):

@@ -21,7 +21,7 @@ import sapwood as sw
 
 X = np.linspace(0, 10, 256, dtype="f4")
 DATA = np.sin(X) ** 2
-LONGEST_LOOP = 100  # parts; the loop's first call takes minutes beyond that
+LONGEST_LOOP = 100  # With more parts than this, the loop's first call takes minutes.
 COLOURS = {"the loop": "#0072b2", "sum_parts": "#d55e00", "arrays by hand": "#000000"}
 
 
@@ -116,11 +116,11 @@ def _step(fn, argument):
 
 def _times(case, count, rounds):
     """Seconds for the first call and microseconds for a step, with the ways interleaved."""
-    _step(jnp.sum, jnp.ones(3))()  # starts the compiler
+    _step(jnp.sum, jnp.ones(3))()  # This starts the compiler.
     first, steps = {}, {}
     for turn in range(rounds):
         for name, way in case(count).items():
-            if turn == 0 or first[name] < 5:  # noise matters little to a long one
+            if turn == 0 or first[name] < 5:  # Noise matters little to a long one.
                 jax.clear_caches()
                 steps[name] = _step(*way)
                 first[name] = min(seconds(steps[name]), first.get(name, np.inf))
@@ -206,6 +206,8 @@ def outside_a_trace(counts):
                     jax.clear_caches()
                     key = f"first, {who}"
                     row[key] = min(seconds(call) * 1e3, row.get(key, np.inf))
+                if max(row.values()) > 5_000:  # Noise matters little to a long one.
+                    break
             row |= {f"later, {who}": us / 1e3 for who, us in best_times(calls, 7).items()}
     return table
 

@@ -15,6 +15,7 @@ import sys
 
 import jax
 import jobs
+import many_parts
 import rows
 import scaling
 from timing import best_times
@@ -63,6 +64,13 @@ def show(section, found):
     elif section == "dispatch":
         for key in next(iter(found.values())):
             print_grid(f"Dispatch: {key}", "leaves", {n: each[key] for n, each in found.items()})
+    elif section == "parts":
+        grid = {
+            f"{each['parts']:,}, {each['case']}: {way}": figures
+            for each in found
+            for way, figures in each["ways"].items()
+        }
+        print_grid("Many parts", "", grid)
     elif section == "memory":
         print_table("Bytes a node", ["", "built", "flattened"], [[n, *v] for n, v in found.items()])
     elif isinstance(next(iter(found.values())), dict):
@@ -102,6 +110,9 @@ def main():
         "memory": scaling.instance_bytes,
         "threshold": lambda: scaling.packing_threshold([16, 256, 1024, 4096, 16384, 65536]),
         "walks": lambda: scaling.walks([1_000, 10_000, 100_000]),
+        "parts": lambda: many_parts.fits(options.parts),
+        "eager": lambda: many_parts.outside_a_trace([max(options.parts // 10, 1), options.parts]),
+        "example": jobs.example,
         "fit": jobs.fit,
         "start-up": jobs.start_up,
         "autofit": jobs.autofit,
@@ -109,6 +120,7 @@ def main():
     usual = [name for name in sections if name != "autofit" or importlib.util.find_spec("autofit")]
     parser.add_argument("--only", nargs="+", choices=sections, default=usual)
     parser.add_argument("--depth", type=int, default=8, help="the largest tree has 3**DEPTH leaves")
+    parser.add_argument("--parts", type=int, default=10_000, help="the most parts in a model")
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("bench-results"))
     parser.add_argument("--compare", nargs=2, type=pathlib.Path, metavar="JSON")
     options = parser.parse_args()
@@ -133,6 +145,8 @@ def main():
         (options.out / f"{sw.backend}.json").write_text(json.dumps(results, indent=1))
         if section == "dispatch":
             scaling.plot(results[section], setup["device"], options.out / "dispatch.png")
+        elif section == "parts":
+            many_parts.plot(results[section], setup["device"], options.out / "first-call.png")
     return 0
 
 

@@ -18,24 +18,32 @@ from tqdm import trange
 import sapwood as sw
 
 SPIRAL = np.s_[370:430, 93:153]  # where it is in the deep field
-HIGHEST_ORDER = 9
+HIGHEST_ORDER = 24
 LONGEST_SIDE = 72  # pixels; larger pictures are shrunk
 
 
 def gauss_hermite(highest, x):
-    """The Gauss-Hermite functions of order 0 to `highest`, which must be a Python int."""
-    series = [0.0, jnp.exp(-(x**2) / 2)]
-    for n in range(1, highest + 1):
-        series.append(math.sqrt(2 / n) * x * series[-1] - math.sqrt(1 - 1 / n) * series[-2])
-    return series[1:]
+    """The Gauss-Hermite functions of order 0 to `highest`, along a new first axis."""
+
+    def next_order(pair, n):
+        before, last = pair
+        return (last, jnp.sqrt(2 / n) * x * last - jnp.sqrt(1 - 1 / n) * before), last
+
+    first = jnp.zeros_like(x), jnp.exp(-(x**2) / 2)
+    return jax.lax.scan(next_order, first, jnp.arange(1, highest + 2))[1]
 
 
 class Shapelet:
     def __init__(self, n: int, m: int, amplitude: float = 0.0):
         self.n, self.m, self.amplitude = n, m, amplitude
 
+    def image(self, along, across):
+        return self.amplitude * along[self.n] * across[self.m]
+
 
 class Ellipse:
+    """Lengths are in halves of the picture's longer side, from its middle."""
+
     def __init__(self, centre=(0.0, 0.0), log_radii=(-1.5, -1.5), angle=0.0):
         self.centre, self.log_radii, self.angle = centre, log_radii, angle
 
@@ -52,8 +60,10 @@ class Galaxy:
 
     def image(self, x, y):
         highest = max(max(s.n, s.m) for s in self.shapelets)  # ints stay concrete under jit
-        along, across = (gauss_hermite(highest, u) for u in self.ellipse.coordinates(x, y))
-        return sum(s.amplitude * along[s.n] * across[s.m] for s in self.shapelets)
+        zoom = (highest + 1) ** (1 / 3)  # Higher orders reach further, so they can be finer.
+        along, across = (gauss_hermite(highest, zoom * u) for u in self.ellipse.coordinates(x, y))
+        # With the orders varied, one trace serves all the shapelets.
+        return sw.sum_parts(lambda s: s.image(along, across), self.shapelets, vary=("n", "m"))
 
 
 @sw.dataclass(frozen=True)
@@ -63,60 +73,79 @@ class Scene:
     shape: tuple[int, int] = sw.field(static=True)
 
     def image(self):
-        y, x = ((jnp.arange(n) - (n - 1) / 2) / (max(self.shape) / 2) for n in self.shape)
-        return self.galaxy.image(*jnp.meshgrid(x, y)) + self.sky
+        y, x = ((np.arange(n) - (n - 1) / 2) / (max(self.shape) / 2) for n in self.shape)
+        return self.galaxy.image(*np.meshgrid(x, y)) + self.sky
 
 
-def first_guess(data):
-    orders = [(n, m) for n in range(HIGHEST_ORDER + 1) for m in range(HIGHEST_ORDER + 1 - n)]
-    shapelets = [Shapelet(n, m, 0.5 if n == m == 0 else 0.0) for n, m in orders]
-    return Scene(Galaxy(Ellipse(), shapelets), sky=float(np.median(data)), shape=data.shape)
+def residual(scene, data):
+    """The root mean square of the difference, over the pixels that are not NaN."""
+    difference = scene.image() - np.nan_to_num(data)
+    return jnp.sqrt(jnp.mean(difference**2, where=~np.isnan(data)))
 
 
-def scatter(scene, count):
-    """Copies of the scene, with the galaxy at random places, sizes and angles."""
+def find_galaxy(data, tries):
+    """The best of many single Gaussians at random places, sizes and angles, and its residual."""
     random = np.random.default_rng(0)
-    ellipses = (
-        Ellipse(
+    scenes = []
+    for _ in range(tries):
+        ellipse = Ellipse(
             centre=tuple(random.uniform(-0.4, 0.4, 2)),
             log_radii=tuple(random.uniform(-2.5, -1.0, 2)),
             angle=random.uniform(0, np.pi),
         )
-        for _ in range(count)
-    )
-    return [sw.update(scene, {"galaxy.ellipse": ellipse}) for ellipse in ellipses]
+        galaxy = Galaxy(ellipse, [Shapelet(0, 0, amplitude=0.5)])
+        scenes.append(Scene(galaxy, sky=float(np.nanmedian(data)), shape=data.shape))
+    sw.register_model(scenes[0])
+    scores = np.array(jax.jit(jax.vmap(lambda scene: residual(scene, data)))(sw.stack(scenes)))
+    return scenes[scores.argmin()], scores.min()
 
 
-def residual(scene, data):
-    return jnp.sqrt(jnp.mean((scene.image() - data) ** 2))
+def with_orders_up_to(highest, scene):
+    orders = [(n, m) for n in range(highest + 1) for m in range(highest + 1 - n)]
+    shapelets = scene.galaxy.shapelets + [Shapelet(n, m) for n, m in orders[1:]]
+    return sw.update(scene, {"galaxy.shapelets": shapelets})
 
 
-def refine(scene, data, steps):
+def refine(scene, data, steps, fixed=()):
+    """The scene that Adam arrives at, and its residual."""
+    parameters = sw.Parameters(scene, fixed=fixed)
     optimizer = optax.adam(optax.cosine_decay_schedule(0.01, steps))
 
     @jax.jit
-    def step(scene, state):
-        updates, state = optimizer.update(jax.grad(residual)(scene, data), state)
-        return optax.apply_updates(scene, updates), state
+    def step(vector, state):
+        score, slopes = jax.value_and_grad(lambda v: residual(parameters.unravel(v), data))(vector)
+        updates, state = optimizer.update(slopes, state)
+        return optax.apply_updates(vector, updates), state, score
 
-    scene = jax.tree.map(jnp.float32, scene)
-    state = optimizer.init(scene)
-    for _ in trange(steps, desc="refining"):
-        scene, state = jax.block_until_ready(step(scene, state))
-    return scene
+    vector = jnp.asarray(parameters.ravel())
+    state = optimizer.init(vector)
+    for _ in trange(steps, desc=f"fitting {parameters.size} parameters"):
+        vector, state, score = jax.block_until_ready(step(vector, state))
+    return parameters.unravel(np.asarray(vector)), score
 
 
 def load(path):
-    """A grey picture with values from 0 to 1."""
+    """A grey picture with values from about 0 to 1, in which missing and hot pixels are NaN."""
     picture = skimage.io.imread(path) if path else skimage.data.hubble_deep_field()[SPIRAL]
-    picture = skimage.img_as_float32(picture)
+    picture = np.ma.masked_invalid(picture.astype(float))
     if picture.ndim == 3:  # colour or grey, either perhaps with an alpha channel
         picture = picture[..., : 3 if picture.shape[-1] >= 3 else 1].mean(axis=-1)
-    if picture.ndim != 2 or min(picture.shape) < 2 or not np.ptp(picture) > 0:
-        raise ValueError("it is not one picture with finite, varying pixels")
-    if max(picture.shape) > LONGEST_SIDE:
-        picture = skimage.transform.rescale(picture, LONGEST_SIDE / max(picture.shape))
-    return (picture - picture.min()) / np.ptp(picture)
+    if picture.ndim != 2 or min(picture.shape) < 2 or not picture.count():
+        raise ValueError("it is not one picture with finite pixels")
+    # A median over neighbours ignores a hot pixel, so it sets the scale and shows which are hot.
+    smooth = skimage.filters.median(picture.filled(np.ma.median(picture)))
+    if not np.ptp(smooth) > 0:
+        raise ValueError("it is blank, apart from single pixels")
+    picture = np.ma.masked_where(abs(picture - smooth) > np.ptp(smooth), picture)
+    return shrink(((picture - smooth.min()) / np.ptp(smooth)).filled(np.nan))
+
+
+def shrink(picture):
+    def mean_of_known(blocks, axis):
+        return np.ma.masked_invalid(blocks).mean(axis).filled(np.nan)
+
+    factor = math.ceil(max(picture.shape) / LONGEST_SIDE)
+    return skimage.measure.block_reduce(picture, factor, mean_of_known, cval=np.nan)
 
 
 def plot(data, model, path):
@@ -125,7 +154,7 @@ def plot(data, model, path):
     for axis, (title, image) in zip(axes, panels.items(), strict=True):
         colours, low, high = ("RdBu_r", -0.3, 0.3) if title == "residual" else ("magma", 0, 1)
         figure.colorbar(axis.imshow(image, cmap=colours, vmin=low, vmax=high))
-        axis.set(title=title, xticks=[], yticks=[])
+        axis.set(title=title, xticks=[], yticks=[], facecolor="grey")  # NaN pixels show as grey
     figure.savefig(path, dpi=110)
 
 
@@ -138,16 +167,18 @@ def main():
     except (OSError, ValueError) as error:
         parser.error(f"cannot read {path}: {str(error).splitlines()[0]}")
 
-    scene = sw.register_model(first_guess(data))
-    print(f"sapwood backend: {sw.backend}; {len(sw.paths(scene))} parameters")
+    start, score = find_galaxy(data, tries=256)
+    print(f"sapwood backend: {sw.backend}; pixels left out: {np.isnan(data).sum()} of {data.size}")
+    print(f"residual before: {score:.4f} (best of 256 starts)")
 
-    starts = scatter(scene, 256)
-    scores = jax.vmap(jax.jit(residual), in_axes=(0, None))(sw.stack(starts), data)
-    print(f"residual before: {scores.min():.4f} (best of {len(starts)} starts)")
-
-    fitted = refine(starts[scores.argmin()], data, steps=1000)
-    print(f"residual after:  {residual(fitted, data):.4f}")
-    plot(data, fitted.image(), "shapelet_fit.png")
+    # One Gaussian gives the ellipse. It is then held, since the shapelets could mimic any other.
+    gaussian, _ = refine(start, data, steps=300)
+    scene = with_orders_up_to(HIGHEST_ORDER, gaussian)
+    fitted, score = refine(scene, data, steps=300, fixed="galaxy.ellipse")
+    print(f"residual after:  {score:.4f} ({len(fitted.galaxy.shapelets)} shapelets)")
+    for name in sw.paths(fitted, "galaxy.ellipse"):
+        print(f"{name:<28}{sw.get(fitted, name):7.3f}")
+    plot(data, sw.jit(Scene.image)(fitted), "shapelet_fit.png")
     print("saved shapelet_fit.png")
 
 

@@ -14,15 +14,33 @@ def run_example(folder, *args):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
 
 
-def test_fits_a_picture_that_the_user_names(tmp_path):
+def blob():
     y, x = np.indices((90, 120))
-    blob = 255 * np.exp(-(((x - 70) / 14) ** 2) - ((y - 40) / 8) ** 2)
-    skimage.io.imsave(tmp_path / "blob.png", np.dstack([blob] * 3 + [x * 0 + 255]).astype("u1"))
+    return np.exp(-(((x - 70) / 14) ** 2) - ((y - 40) / 8) ** 2)
+
+
+def test_fits_a_picture_that_the_user_names(tmp_path):
+    channels = np.dstack([blob()] * 3 + [np.ones_like(blob())])
+    skimage.io.imsave(tmp_path / "blob.png", (255 * channels).astype("u1"))
     done = run_example(tmp_path, "blob.png")
     before, after = map(float, re.findall(r"residual \w+: +([\d.]+)", done.stdout))
     assert f"backend: {sw.backend}" in done.stdout
     assert after < before / 10
     assert skimage.io.imread(tmp_path / "shapelet_fit.png").std() > 0
+
+
+def test_missing_and_hot_pixels_do_not_change_the_fit(tmp_path):
+    picture = blob().astype("f4")
+    picture[36:40, 60:66], picture[0, 0], picture[50, 81] = np.nan, np.inf, 1e6
+    skimage.io.imsave(tmp_path / "blob.tif", picture)
+    done = run_example(tmp_path, "blob.tif")
+    assert "pixels left out: 6 of 2700" in done.stdout
+    before, after = map(float, re.findall(r"residual \w+: +([\d.]+)", done.stdout))
+    assert before > 0.02 and after < before / 10  # A dimmed picture would leave no residual.
+    printed = dict(re.findall(r"galaxy\.ellipse\.(\S+) +(\S+)", done.stdout))
+    centre = [59.5 + 60 * float(printed["centre[0]"]), 44.5 + 60 * float(printed["centre[1]"])]
+    radii = sorted(60 * 2**0.5 * np.exp(float(printed[f"log_radii[{n}]"])) for n in range(2))
+    np.testing.assert_allclose([*centre, *radii], [70, 40, 8, 14], atol=0.3)
 
 
 def test_a_missing_picture_is_a_short_error(tmp_path):

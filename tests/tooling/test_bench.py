@@ -23,3 +23,10 @@ def test_measures_draws_and_compares(tmp_path):
     (tmp_path / "old").write_text(json.dumps(results))
     flagged = bench("--compare", tmp_path / "old", new)
     assert (flagged.returncode, flagged.stdout.count("SLOWER")) == (1, 1)
+
+
+def test_measures_and_draws_many_parts(tmp_path):
+    done = bench("--only", "parts", "eager", "--parts", "3", "--out", tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "3, from unravel: arrays by hand" in done.stdout and "unstack, 3" in done.stdout
+    assert (tmp_path / "first-call.png").exists()
