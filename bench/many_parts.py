@@ -146,7 +146,7 @@ def _peak_megabytes(case, count, name):
 
 
 def _in_new_process(fn, *args):
-    """Peak memory never falls, and importing autogalaxy switches JAX to float64."""
+    """Peak memory never falls, and one case's imports should not affect the next."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(fn, *args).result()
 
@@ -208,7 +208,7 @@ def outside_a_trace(counts):
                     row[key] = min(seconds(call) * 1e3, row.get(key, np.inf))
                 if max(row.values()) > 5_000:  # Noise matters little to a long one.
                     break
-            row |= {f"later, {who}": us / 1e3 for who, us in best_times(calls, 7).items()}
+            row |= {f"later, {who}": us / 1e3 for who, us in best_times(calls).items()}
     return table
 
 

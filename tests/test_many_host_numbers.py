@@ -45,6 +45,25 @@ def test_a_float_that_is_needed_concretely_splits_the_kind_by_its_value(need):
     assert calls_to_agree(lambda p: p.x * need(p.knob), tuned(*[1.0, 2.0] * 5)) == 1 + 2
 
 
+@pytest.mark.parametrize("need", [float, np.sqrt, lambda x: 2.0 if x > 1 else 3.0])
+def test_a_function_that_catches_the_error_still_gets_the_value(need):
+    def fn(part):
+        try:
+            return part.x * need(part.knob)
+        except TypeError:
+            return 0.0
+
+    assert calls_to_agree(fn, tuned(1.0, 2.0, 1.0, 2.0)) == 1 + 2
+
+
+def test_a_varied_power_has_the_loops_gradient_at_zero_and_below():
+    parts = [Tuned(x, n) for x in (-2.0, 0.0) for n in range(4)]
+    fn, calls = watched(lambda part: part.x**part.knob)
+    slopes = jax.jit(jax.grad(lambda ps: sw.sum_parts(fn, ps, vary="knob")))(parts)
+    assert_close(jax.tree.leaves(slopes), [0, 1, -4, 12, 0, 1, 0, 0])
+    assert len(calls) == 1
+
+
 def test_a_branch_splits_the_kind_in_two():
     fn = lambda part: part.x * part.knob if part.knob > 4 else -part.x
     assert calls_to_agree(fn, tuned(*map(float, range(10)))) == 1 + 2

@@ -82,7 +82,7 @@ def test_a_buffer_is_forgotten_with_its_pieces():
     assert [watcher() is None for watcher in watchers] == [True] * 80
 
 
-@pytest.mark.parametrize("count", [32, 33, 64, 1100])
+@pytest.mark.parametrize("count", [32, 33, 65, 128, 1100])
 def test_outside_a_trace_nothing_is_transferred(count):
     model = pairs(count)
     parameters, packed = sw.Parameters(model), sw.pack(model)
@@ -123,16 +123,16 @@ def test_rows_keep_their_sharding(axis_type):
         (jax.device_count(),), ("d",), axis_types=(getattr(jax.sharding.AxisType, axis_type),)
     )
     sharding = jax.NamedSharding(mesh, jax.sharding.PartitionSpec(None, "d"))
-    host = np.arange(40 * 2 * jax.device_count(), dtype="f4").reshape(40, -1)
+    host = np.arange(70 * 2 * jax.device_count(), dtype="f4").reshape(70, -1)
     rows = sw.unstack(jax.device_put(host, sharding))
-    assert rows[39].addressable_shards[0].data.shape == (2,)
+    assert rows[69].addressable_shards[0].data.shape == (2,)
     assert_close(sw.stack(rows), host)
     assert_close(sw.sum_parts(jnp.sqrt, rows), np.sqrt(host).sum(0))
 
 
 def test_a_sharded_leading_axis_can_be_unstacked():
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("d",))
-    host = np.arange(40 * jax.device_count(), dtype="f4")
+    host = np.arange(70 * jax.device_count(), dtype="f4")
     rows = sw.unstack(
         jax.device_put(host, jax.NamedSharding(mesh, jax.sharding.PartitionSpec("d")))
     )

@@ -20,7 +20,10 @@ from sapwood import _compat
 from sapwood._backend import values
 
 WIDEST = 32
-"""The most inputs or outputs that one operation gets."""
+"""The most inputs that one operation gets, and under a trace the most outputs."""
+
+_ROWS_PER_STEP = 64
+"""Outside a trace. More would lengthen the first call, and fewer every later one."""
 
 _PYTHON_ZERO = {"f": 0.0, "i": 0, "c": 0j}
 _WEAK_TYPES = (float, int, complex)
@@ -92,17 +95,18 @@ def _zero_beside(block: Any) -> Any:
 
 @jax.jit
 def _next_rows(block: Any, start: Any) -> tuple[Sequence[Any], Any]:
-    return jnp.unstack(jax.lax.dynamic_slice_in_dim(block, start, WIDEST)), start + WIDEST
+    chunk = jax.lax.dynamic_slice_in_dim(block, start, _ROWS_PER_STEP)
+    return jnp.unstack(chunk), start + _ROWS_PER_STEP
 
 
 def _split_in_steps(block: Any) -> list[Any]:
     """Run one small program again and again, which copies each row only once."""
     count = len(block)
-    if count <= WIDEST:
+    if count <= _ROWS_PER_STEP:
         return list(jnp.unstack(block))
     rows: list[Any] = []
     start = _zero_beside(block)
-    for done in range(0, count, WIDEST):
+    for done in range(0, count, _ROWS_PER_STEP):
         chunk, start = _next_rows(block, start)
         # JAX moves a slice back if it would overrun, so the last chunk may repeat some rows.
         rows += chunk[done - count :]

@@ -34,6 +34,9 @@ _COARSEST_STEP = 1e-3
 Such a number is usually a date or a frequency, from which a nearly equal one is subtracted.
 """
 
+_GO_BETWEENS = ("abc", "functools", "numpy")
+"""These packages examine a value on their caller's behalf."""
+
 _PYTHON_NUMBERS = (float, int, bool, complex)
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
@@ -112,7 +115,13 @@ class HostTracers:
     def __init__(self) -> None:
         self.index: Any = None  # During the trace, the tracer of a part's position in its kind.
         self.needed: HostColumn | None = None  # The last column whose values were asked for.
+        self.refused: HostColumn | None = None  # The same, where the user's own code asked.
         self.has_rounded = False  # Whether JAX did in float32 what the loop does in float64.
+
+    def note_need(self, column: HostColumn) -> None:
+        self.needed = column
+        if _is_user_asking():
+            self.refused = column
 
     def column_of(self, value: object) -> HostColumn | None:
         entry = _entries.get(id(value))
@@ -188,7 +197,7 @@ def _is_numpy_call(receiver: Any, *arguments: Any) -> bool:
 def _noting_need(in_jax: Callable[..., Any]) -> Callable[..., Any]:
     def method(tracer: Any, /, *args: Any, **kwargs: Any) -> Any:
         entry = _entries[id(tracer)]
-        entry.owner.needed = entry.column
+        entry.owner.note_need(entry.column)
         return in_jax(tracer, *args, **kwargs)
 
     return method
@@ -199,7 +208,7 @@ def _truth(tracer: Any) -> bool:
     entry = _entries[id(tracer)]
     truths = list(map(bool, entry.column.values))
     if len(set(truths)) > 1:
-        entry.owner.needed = entry.column._replace(values=truths)
+        entry.owner.note_need(entry.column._replace(values=truths))
         raise TypeError("This condition differs from part to part.")
     return truths[0]
 
@@ -208,17 +217,20 @@ def _refuse_text(tracer: Any, /, *_: Any) -> str:
     raise TypeError("The text of this number differs from part to part.")
 
 
-def _apparent_class(tracer: Any) -> type:
-    """Makes `isinstance(part.width, float)` true, as in the loop, unless JAX or sapwood asks."""
-    frame: types.FrameType | None = sys._getframe(1)
+def _is_user_asking() -> bool:
+    """Whether this module was called from outside JAX and sapwood, which expect tracers."""
+    frame: types.FrameType | None = sys._getframe()
     while frame:
         package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package in ("jax", "jaxlib", "sapwood"):
-            break
-        if package not in ("abc", "functools", "numpy"):  # These ask on their caller's behalf.
-            return type(_entries[id(tracer)].column.values[0])
+        if frame.f_globals is not globals() and package not in _GO_BETWEENS:
+            return package not in ("jax", "jaxlib", "sapwood")
         frame = frame.f_back
-    return type(tracer)
+    return False
+
+
+def _apparent_class(tracer: Any) -> type:
+    """Makes the user's `isinstance(part.width, float)` true, as it is in the loop."""
+    return type(_entries[id(tracer)].column.values[0] if _is_user_asking() else tracer)
 
 
 @functools.cache

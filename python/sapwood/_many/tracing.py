@@ -35,6 +35,8 @@ def run(
         outcome = _trace(fn, kind, tracers, batch_size, is_sum)
     except Exception as error:
         return _retry(kind, tracers.needed, error)
+    if tracers.refused:  # The function caught the error, and went a way that the loop would not.
+        return _retry(kind, tracers.refused, TypeError("A concrete value is needed."))
     if tracers.has_rounded:
         warnings.warn(
             "The function combines a large float64 NumPy array with numbers that differ between "
