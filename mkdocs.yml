@@ -4,6 +4,7 @@ nav:
   - models.md
   - paths.md
   - explaining.md
+  - many-parts.md
   - speed.md
   - integrations.md
   - autofit.md
