@@ -86,7 +86,7 @@ def residual(scene, data):
 def find_galaxy(data, tries):
     """The best of many single Gaussians at random places, sizes and angles, and its residual."""
     random = np.random.default_rng(0)
-    scenes = []
+    sky, scenes = float(np.nanmedian(data)), []
     for _ in range(tries):
         ellipse = Ellipse(
             centre=tuple(random.uniform(-0.4, 0.4, 2)),
@@ -94,7 +94,7 @@ def find_galaxy(data, tries):
             angle=random.uniform(0, np.pi),
         )
         galaxy = Galaxy(ellipse, [Shapelet(0, 0, amplitude=0.5)])
-        scenes.append(Scene(galaxy, sky=float(np.nanmedian(data)), shape=data.shape))
+        scenes.append(Scene(galaxy, sky, shape=data.shape))
     sw.register_model(scenes[0])
     scores = np.array(jax.jit(jax.vmap(lambda scene: residual(scene, data)))(sw.stack(scenes)))
     return scenes[scores.argmin()], scores.min()

@@ -26,7 +26,7 @@ _ROWS_PER_STEP = 64
 """Outside a trace. More would lengthen the first call, and fewer every later one."""
 
 _PYTHON_ZERO = {"f": 0.0, "i": 0, "c": 0j}
-_WEAK_TYPES = (float, int, complex)
+WEAK_TYPES = (float, int, complex)
 
 
 class _Origin(NamedTuple):
@@ -143,7 +143,7 @@ def _on_device(array: np.ndarray[Any, Any]) -> Any:
 
 def from_host(numbers: Sequence[Any]) -> Any:
     """One JAX array from host values of one type, with the dtype and weak type that each has."""
-    is_weak = type(numbers[0]) in _WEAK_TYPES
+    is_weak = type(numbers[0]) in WEAK_TYPES
     dtype = jax.dtypes.canonicalize_dtype(np.result_type(numbers[0]))
     block = _on_device(np.array(numbers, dtype))
     return _weaken(block) if is_weak else jnp.asarray(block)

@@ -1,6 +1,6 @@
 """`stack` and `unstack`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -15,15 +15,13 @@ _Tree = TypeVar("_Tree")
 STACKABLE = int | float | complex | np.generic | np.ndarray | jax.Array
 
 
-def stack_numbers(column: Sequence[Any]) -> Any:
-    """One array: on the device if any of the values is, and otherwise made without JAX."""
-    one_of_each = dict(zip(map(type, column), column, strict=True)).values()
-    is_on_device = any(isinstance(item, jax.Array) for item in one_of_each)
-    return rows.join(column) if is_on_device else np.array(column)
+def one_of_each_type(column: Sequence[Any]) -> Collection[Any]:
+    """A sample on which to run the checks that depend only on a value's type."""
+    return dict(zip(map(type, column), column, strict=True)).values()
 
 
 def _stack_column(column: Sequence[Any], leaf: parts.Part) -> Any:
-    one_of_each = dict(zip(map(type, column), column, strict=True)).values()
+    one_of_each = one_of_each_type(column)
     for item in one_of_each:
         if not isinstance(item, STACKABLE):
             raise LeafError(
@@ -31,7 +29,9 @@ def _stack_column(column: Sequence[Any], leaf: parts.Part) -> Any:
                 "array. Make it static, or pass its class to register_model."
             )
     try:
-        return stack_numbers(column)
+        if any(isinstance(item, jax.Array) for item in one_of_each):
+            return rows.join(column)
+        return np.array(column)
     except (TypeError, ValueError):
         shapes = [np.shape(item) for item in column]
         for index, shape in enumerate(shapes):

@@ -14,6 +14,7 @@ import numpy as np
 
 from sapwood import _compat
 from sapwood._address.axes import argument_parts
+from sapwood._address.rows import WEAK_TYPES
 from sapwood._backend import core
 from sapwood._backend.interface import Buffer, Plan
 from sapwood._errors import LeafError, SapwoodError
@@ -26,10 +27,9 @@ _Rest = ParamSpec("_Rest")
 _Result = TypeVar("_Result")
 
 _KEPT_PLANS = 512
-_WEAK = (float, int, complex)
 _PACKED_TYPES = frozenset(
     {
-        *_WEAK,
+        *WEAK_TYPES,
         bool,
         np.bool_,
         np.int32,
@@ -143,7 +143,9 @@ class Jitted(core.Caller, Generic[_Args, _Result]):  # type: ignore[misc,name-de
         packed = {index for group in groups.values() for index in group}
         passed = [index for index in range(len(leaves)) if index not in packed]
         buffers = [Buffer(dtype, len(at), at, range(len(at))) for dtype, at in groups.items()]
-        pieces = [tuple(Piece((), type(leaves[i]) in _WEAK) for i in at) for at in groups.values()]
+        pieces = [
+            tuple(Piece((), type(leaves[i]) in WEAK_TYPES) for i in at) for at in groups.values()
+        ]
         compiled = self._compile(
             tree, treedef, list(zip(groups.values(), pieces, strict=True)), passed
         )

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import jax
 
 from sapwood import _compat, _steps
-from sapwood._address import patterns
+from sapwood._address import patterns, stacking
 from sapwood._address.compare import abstract, show
 from sapwood._address.parts import Part
 from sapwood._backend import classes, core, pins, statics, values
@@ -28,17 +28,18 @@ from sapwood._declare import adapters, registry
 from sapwood._errors import LeafError, OptionError, SapwoodError, type_name
 from sapwood._explain.check import leaf_problem
 from sapwood._many import host_columns
+from sapwood._many.host_columns import HostColumn
 
 _DEEPEST = 60
 """Levels. Parts that differ further down, as cyclic ones do for ever, get the plain loop."""
 
 
-class Column(NamedTuple):
-    """The numbers that the parts of a kind hold in one place."""
+class DeviceColumn(NamedTuple):
+    values: Sequence[Any]  # One for each part of the kind. At least one is a JAX array.
 
-    values: Sequence[Any]
-    is_on_host: bool
-    varied_path: str | None  # Set if the numbers are static ints, traced only because of `vary=`.
+
+Column = DeviceColumn | HostColumn
+"""The numbers that the parts of a kind hold in one place."""
 
 
 class _Step(NamedTuple):
@@ -144,7 +145,7 @@ class _Walk:
         return self.visited[key][0]
 
     def visit_distinct(self, held: Sequence[Any], place: Part) -> int:
-        one_of_each_type = dict(zip(map(type, held), held, strict=True)).values()
+        one_of_each_type = stacking.one_of_each_type(held)
         if all(map(_is_mappable, one_of_each_type)):
             return self.numbers(held, place, one_of_each_type)
         if len(one_of_each_type) > 1:
@@ -174,9 +175,10 @@ class _Walk:
             _require_equal(map(host_columns.type_key, held))
             if host_columns.are_equal(held):
                 return self.constant(held[0])
+            self.columns.append(HostColumn(held, place.label if is_varied else None))
         else:
             _require_equal(map(_traced_type, held))
-        self.columns.append(Column(held, is_on_host, place.label if is_varied else None))
+            self.columns.append(DeviceColumn(held))
         return self.add(None)
 
     def opaque(self, held: Sequence[Any], place: Part) -> int:

@@ -86,10 +86,11 @@ def stack_leaf(outcomes: Sequence[Outcome], number: int) -> Any:
         for each in outcomes
         if number in each.together
     ]
-    if not segments:
-        return stacking.stack_numbers(list(separate.values()))
-    if separate:
-        segments.append(rows.Segment(list(separate), rows.join(list(separate.values()))))
+    column = list(separate.values())
+    if not segments and not any(isinstance(value, jax.Array) for value in column):
+        return np.array(column)
+    if column:
+        segments.append(rows.Segment(list(separate), rows.join(column)))
     return rows.merge(segments)
 
 

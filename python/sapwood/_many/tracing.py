@@ -17,7 +17,7 @@ from sapwood._address import rows
 from sapwood._errors import SapwoodWarning
 from sapwood._many import host_columns, results
 from sapwood._many.host_columns import HostColumn, HostTracers
-from sapwood._many.kinds import Kind
+from sapwood._many.kinds import DeviceColumn, Kind
 
 
 class Retry(NamedTuple):
@@ -63,9 +63,7 @@ def _trace(
         tracers.index, remaining = index, iter(traced)
         try:
             row = [
-                tracers.tracer_for(HostColumn(column.values, column.varied_path))
-                if column.is_on_host
-                else next(remaining)
+                tracers.tracer_for(column) if isinstance(column, HostColumn) else next(remaining)
                 for column in kind.columns
             ]
             leaves, layout = results.open_result(fn(kind.stand_in(row)), kind.members[0])
@@ -83,7 +81,7 @@ def _trace(
     blocks = [
         rows.join(column.values, jax.lax.optimization_barrier)
         for column in kind.columns
-        if not column.is_on_host
+        if isinstance(column, DeviceColumn)
     ]
     inputs = jnp.arange(count), blocks
     if batch_size is None or batch_size >= count:
@@ -122,7 +120,7 @@ def _sum_in_batches(for_one_part: Callable[..., Any], inputs: Any, size: int) ->
 
 def _retry(kind: Kind, needed: HostColumn | None, error: Exception) -> Retry:
     """Split by the values that were asked for; failing that, as little as might help."""
-    suspects = [HostColumn(c.values, c.varied_path) for c in kind.columns if c.is_on_host]
+    suspects = [column for column in kind.columns if isinstance(column, HostColumn)]
     if needed is None and not suspects:
         return Retry(kind.members, None)
     column = needed or min(suspects, key=lambda each: len(set(_keys(each))))
