@@ -1,15 +1,18 @@
 """What a release stored opens in every later one. Never rewrite a file in tests/stored/."""
 
+import dataclasses
 import io
 import pickle
+import pickletools
 import re
 
 import jax
 import numpy as np
 import pytest
+import stored_code
 import stored_models
 from stored_models import as_float32, doubled, galaxy
-from support import TESTS, PublicUnpickler, assert_same_tree, leaves, run_script, structure
+from support import TESTS, PublicUnpickler, assert_same_tree, leaves, raises, run_script, structure
 
 import sapwood as sw
 from sapwood._declare import registry
@@ -38,6 +41,52 @@ def test_parameters_and_packed(folder):
     assert parameters.names == ["profile.centre[0]", "flux[1]"]
     assert np.hstack(leaves(parameters.unravel([7, 8]))).tolist() == [7, 8, 2, 8]
     assert_same_tree(load(folder, "packed").unpack(), as_float32(galaxy()))
+
+
+@releases
+def test_classes_that_were_stored_by_value(folder):
+    spectrum, disc = load(folder, stored_code.BY_VALUE)
+    line, spectrum_class = spectrum.line, type(spectrum)
+    assert sw.paths(spectrum) == ["line.flux"]
+    assert (line.flux, line.step, spectrum.notes, spectrum.order) == (4, 0.5, [], 2)
+    assert repr(spectrum).endswith("unit='Jy', order=2, notes=[])")
+    assert jax.grad(lambda line: line.doubled)(type(line)(1.0, 0.5)).flux == 2
+    assert jax.grad(lambda disc: disc.area)(disc).radius == 12
+
+    again = spectrum_class.from_tuple(spectrum.to_tuple())
+    assert (again, hash(again)) == (spectrum, hash(spectrum))
+    assert disc.replace(radius=1.0).area == 3
+    assert sw.get(spectrum_class(line, None), "order") == 2
+    with raises(sw.StaticValueError, "Spectrum.unit"):
+        spectrum_class(line, None, unit=["Jy"])
+    assert leaves(type("Subclass", (type(disc),), {})(5.0)) == [5.0]
+
+
+@releases
+def test_named_values_and_a_compiled_function(folder):
+    restored = stored_models.Galaxy.from_tuple(load(folder, "named-values"))
+    assert sw.paths(restored) == [*sw.paths(galaxy()), "redshift"]
+    assert load(folder, "jitted")(1.5, times=2) == 3
+
+
+@releases
+def test_references_to_public_functions_and_what_they_return(folder):
+    stored = pickle.loads((folder / "references.pickle").read_bytes())
+    assert len(stored) == 31
+    assert stored.items() <= stored_code.references().items()
+    [difference], description = pickle.loads((folder / "explanations.pickle").read_bytes())
+    assert dataclasses.astuple(difference) == ("[0]", "dtype", "float32", "int32")
+    assert "[0]   traced  float32[] weak = 1.0  leaf" in str(description)
+
+
+def test_every_stable_name_is_in_a_stored_file():
+    texts = {
+        argument
+        for path in (TESTS / "stored").glob("*/*.pickle")
+        for _, argument, _ in pickletools.genops(path.read_bytes())
+        if isinstance(argument, str) and argument.startswith("_v1.")
+    }
+    assert texts == {f"_v1.{name}" for name in vars(sw._v1) if not name.startswith("__")}
 
 
 def exports(folder):
@@ -72,6 +121,15 @@ def test_a_fresh_process_needs_no_set_up(folder, tmp_path):
         assert len(jax.tree.leaves(pickle.load(open(sys.argv[1], "rb")))) == 3
     """
     run_script(tmp_path, source, folder / "instance.pickle")
+
+
+@releases
+def test_a_fresh_process_finds_a_function_by_the_module_that_a_release_had_it_in(folder, tmp_path):
+    source = """
+        import pickle, sys
+        print(pickle.load(open(sys.argv[1], "rb"))[0][0].kind)
+    """
+    assert run_script(tmp_path, source, folder / "explanations.pickle") == "dtype\n"
 
 
 def test_todays_pickles_name_no_private_module():
