@@ -18,13 +18,13 @@ endif()
 # Our own domain keeps nanobind's state apart from jaxlib's.
 nanobind_add_module(
   _native NB_DOMAIN sapwood NOMINSIZE FREE_THREADED NB_SUPPRESS_WARNINGS ${profile}
-  csrc/callbacks.cpp
   csrc/children.cpp
   csrc/descent.cpp
+  csrc/entry_points.cpp
   csrc/flatten.cpp
   csrc/module.cpp
+  csrc/node_class.cpp
   csrc/plan.cpp
-  csrc/reader.cpp
   csrc/scalars.cpp
   csrc/statics.cpp
   csrc/types.cpp

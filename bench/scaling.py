@@ -13,7 +13,7 @@ import rows
 from timing import best_times, seconds
 
 import sapwood as sw
-from sapwood._fast import packing
+from sapwood._dispatch import pack as packing
 
 LINES = {  # label: library, whether `sapwood.jit` is used, colour
     "sapwood.jit": ("sapwood plain", sw.jit, "#d55e00"),

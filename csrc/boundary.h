@@ -1,11 +1,12 @@
-// For functions that Python calls through the bare C API.
+// Turns C++ exceptions into Python's, for functions that Python calls through the bare C API.
+//
+// nanobind does this for the functions that it binds, but the hottest ones go around it.
 #pragma once
 
 #include "refs.h"
 
 namespace sapwood {
 
-// Turns C++ exceptions into Python's.
 template <typename Body>
 NB_INLINE PyObject* at_boundary(Body body) noexcept {
   try {

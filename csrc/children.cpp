@@ -17,26 +17,26 @@ namespace {
 constexpr size_t kCapacity = 8;
 
 // An iterator that owns the items, so that it can outlive its sequence.
-struct Cursor {
+struct Iterator {
   PyObject base;
   size_t size, next;
   PyObject* items[kCapacity];
 };
 
-// Lends its one cursor to whoever asks for an iterator while nobody else has it.
+// Lends its one iterator to whoever asks for an iterator while nobody else has it.
 struct Children {
   PyObject base;
-  Cursor* cursor;
+  Iterator* iterator;
 };
 
-PyTypeObject *cursor_type, *children_type, *pair_type;
+PyTypeObject *iterator_type, *children_type, *pair_type;
 
 // Holds the one reference to each of its objects, which are empty.
 class Pool {
  public:
   NB_INLINE PyObject* take() { return size_ ? items_[--size_] : nullptr; }
 
-  // From a deallocator: revives the object, if there is room.
+  // A deallocator calls this. It revives the object, if there is room.
   NB_INLINE bool give(PyObject* object) {
     if (size_ == kMost) return false;
     Py_SET_REFCNT(object, 1);
@@ -52,8 +52,8 @@ class Pool {
 
 Pool children_pool, pair_pool;
 
-Cursor* as_cursor(PyObject* self) { return reinterpret_cast<Cursor*>(self); }
-Cursor*& cursor_of(PyObject* self) { return reinterpret_cast<Children*>(self)->cursor; }
+Iterator* as_iterator(PyObject* self) { return reinterpret_cast<Iterator*>(self); }
+Iterator*& iterator_of(PyObject* self) { return reinterpret_cast<Children*>(self)->iterator; }
 
 void destroy(PyObject* self) {
   PyTypeObject* type = Py_TYPE(self);
@@ -62,55 +62,55 @@ void destroy(PyObject* self) {
   Py_DECREF(type);
 }
 
-void cursor_dealloc(PyObject* self) {
+void iterator_dealloc(PyObject* self) {
   PyObject_GC_UnTrack(self);
-  Cursor* cursor = as_cursor(self);
-  while (cursor->size) Py_DECREF(cursor->items[--cursor->size]);
+  Iterator* iterator = as_iterator(self);
+  while (iterator->size) Py_DECREF(iterator->items[--iterator->size]);
   destroy(self);
 }
 
-int cursor_traverse(PyObject* self, visitproc visit, void* arg) {
+int iterator_traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
-  Cursor* cursor = as_cursor(self);
-  for (size_t index = 0; index < cursor->size; ++index) Py_VISIT(cursor->items[index]);
+  Iterator* iterator = as_iterator(self);
+  for (size_t index = 0; index < iterator->size; ++index) Py_VISIT(iterator->items[index]);
   return 0;
 }
 
-PyObject* cursor_next(PyObject* self) {
-  Cursor* cursor = as_cursor(self);
-  return cursor->next < cursor->size ? Py_NewRef(cursor->items[cursor->next++]) : nullptr;
+PyObject* iterator_next(PyObject* self) {
+  Iterator* iterator = as_iterator(self);
+  return iterator->next < iterator->size ? Py_NewRef(iterator->items[iterator->next++]) : nullptr;
 }
 
 void children_dealloc(PyObject* self) {
-  Cursor* cursor = cursor_of(self);
-  if (!cursor || Py_REFCNT(&cursor->base) > 1 || !children_pool.give(self)) {
+  Iterator* iterator = iterator_of(self);
+  if (!iterator || Py_REFCNT(&iterator->base) > 1 || !children_pool.give(self)) {
     destroy(self);
-    return Py_XDECREF(reinterpret_cast<PyObject*>(cursor));
+    return Py_XDECREF(reinterpret_cast<PyObject*>(iterator));
   }
   // Releasing an item can run code that takes this very object from the pool.
   PyObject* items[kCapacity];
-  std::copy_n(cursor->items, kCapacity, items);
-  for (size_t left = std::exchange(cursor->size, 0); left > 0; --left) Py_DECREF(items[left - 1]);
+  std::copy_n(iterator->items, kCapacity, items);
+  for (size_t left = std::exchange(iterator->size, 0); left > 0; --left) Py_DECREF(items[left - 1]);
 }
 
 int children_traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
-  Py_VISIT(cursor_of(self));
+  Py_VISIT(iterator_of(self));
   return 0;
 }
 
 PyObject* children_iter(PyObject* self) {
-  Cursor* cursor = cursor_of(self);
-  if (NB_UNLIKELY(Py_REFCNT(&cursor->base) > 1)) return PySeqIter_New(self);
-  cursor->next = 0;
-  return Py_NewRef(&cursor->base);
+  Iterator* iterator = iterator_of(self);
+  if (NB_UNLIKELY(Py_REFCNT(&iterator->base) > 1)) return PySeqIter_New(self);
+  iterator->next = 0;
+  return Py_NewRef(&iterator->base);
 }
 
-Py_ssize_t children_length(PyObject* self) { return cursor_of(self)->size; }
+Py_ssize_t children_length(PyObject* self) { return iterator_of(self)->size; }
 
 PyObject* children_item(PyObject* self, Py_ssize_t index) {
-  Cursor* cursor = cursor_of(self);
-  if (static_cast<size_t>(index) < cursor->size) return Py_NewRef(cursor->items[index]);
+  Iterator* iterator = iterator_of(self);
+  if (static_cast<size_t>(index) < iterator->size) return Py_NewRef(iterator->items[index]);
   return PyErr_Format(PyExc_IndexError, "tuple index out of range");
 }
 
@@ -168,19 +168,19 @@ PyTypeObject* make_type(const char* name, int size, unsigned flags, PyType_Slot*
 }
 
 NB_INLINE nb::object fill(PyObject* children, PyObject* const* items, size_t count) {
-  Cursor* cursor = cursor_of(children);
-  for (size_t index = 0; index < count; ++index) cursor->items[index] = Py_NewRef(items[index]);
-  cursor->size = count;
+  Iterator* iterator = iterator_of(children);
+  for (size_t index = 0; index < count; ++index) iterator->items[index] = Py_NewRef(items[index]);
+  iterator->size = count;
   return nb::steal(children);
 }
 
 NB_NOINLINE nb::object new_children(PyObject* const* items, size_t count) {
-  Refs<> held;  // allocating can start a collection, which can run any code
+  Refs<> held;  // Allocating can start a collection, which can run any code.
   for (size_t index = 0; index < count; ++index) held.push_back(items[index]);
   if (count > kCapacity) return tuple_of(held);
-  nb::object cursor = checked(PyType_GenericAlloc(cursor_type, 0));
+  nb::object iterator = checked(PyType_GenericAlloc(iterator_type, 0));
   nb::object children = checked(PyType_GenericAlloc(children_type, 0));
-  cursor_of(children.ptr()) = as_cursor(cursor.release().ptr());
+  iterator_of(children.ptr()) = as_iterator(iterator.release().ptr());
   return fill(children.release().ptr(), items, count);
 }
 
@@ -199,7 +199,7 @@ nb::object make_children(PyObject* const* items, size_t count) {
 
 PyObject* const* items_of(nb::handle children) {
   PyObject* object = children.ptr();
-  return PyTuple_CheckExact(object) ? PySequence_Fast_ITEMS(object) : cursor_of(object)->items;
+  return PyTuple_CheckExact(object) ? PySequence_Fast_ITEMS(object) : iterator_of(object)->items;
 }
 
 nb::object make_pair(nb::object first, nb::object second) {
@@ -224,11 +224,11 @@ void init_children(nb::module_& module) {
                                   slot(Py_mp_subscript, children_subscript),
                                   {Py_tp_methods, methods},
                                   {}};
-  PyType_Slot cursor_slots[] = {slot(Py_tp_dealloc, cursor_dealloc),
-                                slot(Py_tp_traverse, cursor_traverse),
-                                slot(Py_tp_iter, PyObject_SelfIter),
-                                slot(Py_tp_iternext, cursor_next),
-                                {}};
+  PyType_Slot iterator_slots[] = {slot(Py_tp_dealloc, iterator_dealloc),
+                                  slot(Py_tp_traverse, iterator_traverse),
+                                  slot(Py_tp_iter, PyObject_SelfIter),
+                                  slot(Py_tp_iternext, iterator_next),
+                                  {}};
   // A tuple caches its hash from Python 3.14 on, which one that is reused must not do.
   PyType_Slot pair_slots[] = {slot(Py_tp_base, &PyTuple_Type),
                               slot(Py_tp_dealloc, pair_dealloc),
@@ -237,8 +237,8 @@ void init_children(nb::module_& module) {
                               {}};
   children_type = make_type("sapwood._native.Children", sizeof(Children),
                             Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_SEQUENCE, children_slots);
-  cursor_type =
-      make_type("sapwood._native.Cursor", sizeof(Cursor), Py_TPFLAGS_HAVE_GC, cursor_slots);
+  iterator_type =
+      make_type("sapwood._native.Iterator", sizeof(Iterator), Py_TPFLAGS_HAVE_GC, iterator_slots);
   pair_type = make_type("sapwood._native.Pair", 0, 0, pair_slots);
   nb::handle type = reinterpret_cast<PyObject*>(children_type);
   module.attr("Children") = type;

@@ -8,7 +8,7 @@
 
 namespace sapwood {
 
-// Owns the items before anything can run, so they may be borrowed.
+// The items may be borrowed, since this owns them before any Python code can run.
 nb::object make_children(PyObject* const* items, size_t count);
 PyObject* const* items_of(nb::handle children);
 nb::object make_pair(nb::object first, nb::object second);

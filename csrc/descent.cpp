@@ -1,6 +1,6 @@
 #include "descent.h"
 
-#include "policy.h"
+#include "callbacks.h"
 
 #ifdef _MSC_VER
 #include <intrin.h>
@@ -14,7 +14,7 @@ namespace {
 
 // JAX never says that it has left a node, but it recurses on the C stack: the earlier calls made
 // from higher up are this one's ancestors, plus a few strays from finished walks. The trail only
-// raises suspicion, and its objects may be dead; the policy confirms on the real tree.
+// raises suspicion, and its objects may be dead; Python confirms on the real tree.
 struct Trail {
   static constexpr size_t kCapacity = 1024;
   struct Visit {
@@ -28,7 +28,7 @@ struct Trail {
 #ifdef Py_GIL_DISABLED
 thread_local
 #endif
-    Trail trail;  // shared under the GIL, where a switch of threads only adds strays
+    Trail trail;  // Under the GIL it is shared, since a switch of threads only adds strays.
 
 constexpr size_t kLookForRepeatsFrom = 8;
 constexpr size_t kSuspectRepeats = 3;
@@ -38,8 +38,8 @@ NB_NOINLINE void inspect(const Trail& so_far, PyObject* obj) {
   size_t depth = so_far.depth;
   size_t repeats = std::count_if(so_far.visits, so_far.visits + depth,
                                  [&](const Trail::Visit& visit) { return visit.obj == obj; });
-  if (repeats >= kSuspectRepeats) policy.call("check_cycle", nb::handle(obj));
-  if (depth >= kCheckRoomFrom) policy.call("check_room", nb::handle(obj));
+  if (repeats >= kSuspectRepeats) callbacks.call("check_cycle", nb::handle(obj));
+  if (depth >= kCheckRoomFrom) callbacks.call("check_room", nb::handle(obj));
 }
 
 }  // namespace

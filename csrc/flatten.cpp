@@ -1,49 +1,37 @@
 #include "flatten.h"
 
-#include "reader.h"
+#include "node_class.h"
 #include "recent_aux.h"
-#include "types.h"
+#include "split.h"
 
 namespace sapwood {
 namespace {
 
 RecentAux recent_aux;
 
-// Null, or the dict of the values that are pinned on this instance.
+// The dict of the values that are pinned on this instance, or null.
 NB_INLINE nb::object pins_of(PyObject* obj) {
-  if (PyDict_GET_SIZE(policy.pins_by_id.ptr()) == 0) return {};
-  return find_in_dict(policy.pins_by_id, checked(PyLong_FromVoidPtr(obj)));
+  if (PyDict_GET_SIZE(callbacks.pins_by_id.ptr()) == 0) return {};
+  return find_in_dict(callbacks.pins_by_id, checked(PyLong_FromVoidPtr(obj)));
 }
 
-bool is_pinned(nb::handle pins, nb::handle name, nb::handle value) {
-  nb::object pinned = find_in_dict(pins, name);
-  return pinned && (pinned.is(value) || policy.call("pin_holds", pins, name, value).is(Py_True));
-}
-
-NB_INLINE bool goes_to_children(const Layout::Attribute& attribute, PyObject* value,
-                                const Attributes& all, nb::handle pins, PyObject* obj) {
-  if (!looks_at_value(attribute.rule)) return attribute.rule == Rule::kField;
-  if (all.record && checked(PySequence_Contains(all.record, attribute.name))) return true;
-  if (pins && attribute.rule != Rule::kDynamic && is_pinned(pins, attribute.name, value)) {
+NB_INLINE bool split_atoms(const AttributeOrder* order, PyObject* const* array,
+                           FastFlattened& out) {
+  if (!order || order->traced_names_at >= 0 || order->positions.size() > FastFlattened::kMost)
     return false;
-  }
-  return is_child(attribute.rule, scan(value, true, {all.layout->cls, attribute.name, obj}));
-}
-
-NB_INLINE bool split_atoms(const Reading* reading, PyObject* const* array, Peeked& out) {
-  if (!reading || reading->record >= 0 || reading->positions.size() > Peeked::kMost) return false;
-  const Layout& layout = *reading->layout;
-  const uint32_t* position = reading->positions.data();
+  const Layout& layout = *order->layout;
+  const uint32_t* position = order->positions.data();
   Atoms atoms;
   size_t child_count = 0, count = 0;
   uint64_t addresses = address_of(&layout);
   uint32_t bit = 1, mask = 0;
   for (const Layout::Attribute& attribute : layout.attributes) {
     PyObject* value = array[*position++];
-    Rule rule = attribute.rule;
-    if (rule == Rule::kField || (looks_at_value(rule) && is_plainly_traced(value))) {
+    Role role = attribute.role;
+    if (role == Role::kTracedField || (looks_at_value(role) && is_plainly_traced(value))) {
       out.children[child_count++] = value;
-    } else if (looks_at_value(rule) && is_child(rule, PyLong_CheckExact(value) ? kInt : kOther)) {
+    } else if (looks_at_value(role) &&
+               decide_by_holds(role, PyLong_CheckExact(value) ? kInt : kOther)) {
       return false;
     } else {
       atoms.items[count++] = value;
@@ -64,32 +52,34 @@ NB_INLINE bool split_atoms(const Reading* reading, PyObject* const* array, Peeke
   return out.aux.aux != nullptr;
 }
 
-NB_NOINLINE bool peek_by_names(const Reader& reader, PyObject* obj, Peeked& out) {
+NB_NOINLINE bool try_by_names(const NodeClass& node_class, PyObject* obj, FastFlattened& out) {
   Borrowed values;
-  const Reading* reading = reader.find_by_names(obj, values);
-  return split_atoms(reading, values.begin(), out);
+  const AttributeOrder* order = node_class.find_by_names(obj, values);
+  return split_atoms(order, values.begin(), out);
 }
 
 }  // namespace
 
-bool peek(const Reader& reader, PyObject* obj, Peeked& out) {
-  if (!kHasGil) return false;  // another thread could free what is borrowed
+bool try_flatten_fast(const NodeClass& node_class, PyObject* obj, FastFlattened& out) {
+  if (!kHasGil) return false;  // Another thread could free what is borrowed.
   if (pins_of(obj)) return false;
   PyObject* const* array;
-  const Reading* reading = reader.find_in_place(obj, array);
-  return reading ? split_atoms(reading, array, out) : peek_by_names(reader, obj, out);
+  const AttributeOrder* order = node_class.find_in_place(obj, array);
+  return order ? split_atoms(order, array, out) : try_by_names(node_class, obj, out);
 }
 
-void flatten(Reader& reader, PyObject* obj, Flattened& out) {
+void flatten(NodeClass& node_class, PyObject* obj, Flattened& out) {
   Attributes attributes;
-  reader.read(obj, out.stored, attributes);
+  node_class.read(obj, out.stored, attributes);
   const Layout& layout = *attributes.layout;
-  nb::object pins = layout.by_value ? pins_of(obj) : nb::object();
+  nb::object pins = layout.looks_at_values ? pins_of(obj) : nb::object();
   size_t index = 0;
   for (const Layout::Attribute& attribute : layout.attributes) {
     PyObject*& value = attributes.values[index++];
-    if (goes_to_children(attribute, value, attributes, pins, obj)) {
-      out.children.push_back(std::exchange(value, policy.child.ptr()));
+    Site site{layout.cls, attribute.name, obj};
+    if (decide(attribute.role, value, node_class.register_class, site, attributes.traced_names,
+               pins)) {
+      out.children.push_back(std::exchange(value, callbacks.child.ptr()));
     }
   }
   out.aux = intern(attributes.layout_object, layout, attributes.values.begin(), obj);

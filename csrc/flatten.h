@@ -1,33 +1,38 @@
 // Splits an instance into its children and its aux data.
+//
+// There are two ways. `try_flatten_fast` borrows everything and runs no Python code, and suits most
+// instances. `flatten` suits all, and owns a reference to everything that it touches, because a
+// user's
+// `__hash__` or `__eq__` may edit the instance meanwhile.
 #pragma once
 
 #include "statics.h"
 
 namespace sapwood {
 
-class Reader;
+class NodeClass;
 
 // One level of an instance.
 struct Flattened {
-  Refs<> stored;      // keeps `children` alive
-  Borrowed children;  // in leaf order
+  Refs<> stored;      // These keep `children` alive.
+  Borrowed children;  // They are in leaf order.
   AuxRef aux;
 };
 
 // One level of an ordinary instance. The children are borrowed: own them before any code runs.
-struct Peeked {
+struct FastFlattened {
   static constexpr size_t kMost = Atoms::kMost;
   PyObject* children[kMost];
   size_t child_count;
   AuxRef aux;
-  nb::object evicted;  // from a cache; released only once the children are owned
+  nb::object evicted;  // It fell out of a cache. Release it only once the children are owned.
 };
 
-// The short path, for an instance with a known attribute set whose statics are interned atoms.
-// Runs no Python code. If it returns false, `flatten` has the answer.
-bool peek(const Reader& reader, PyObject* obj, Peeked& out);
+// This succeeds if the attribute set is known, and the static values are atoms that have been seen
+// together before. If it returns false, call `flatten`.
+bool try_flatten_fast(const NodeClass& node_class, PyObject* obj, FastFlattened& out);
 
-// `reader` is the one of `obj`'s exact type.
-void flatten(Reader& reader, PyObject* obj, Flattened& out);
+// `node_class` is that of `obj`'s exact type.
+void flatten(NodeClass& node_class, PyObject* obj, Flattened& out);
 
 }  // namespace sapwood

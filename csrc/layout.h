@@ -1,9 +1,13 @@
-// The attributes that an instance keeps, in leaf order. Immutable; one per class and attribute set.
+// A layout lists the attributes that an instance keeps, in leaf order, each with its role.
+//
+// Python makes one for each class and attribute set, in `sapwood._declare.layouts`. This is the
+// same table in a form that the core can read quickly. It reads CPython's descriptors to locate
+// slots.
 #pragma once
 
 #include <vector>
 
-#include "policy.h"
+#include "callbacks.h"
 
 #if PY_VERSION_HEX < 0x030C0000
 #include <structmember.h>
@@ -11,9 +15,9 @@
 
 namespace sapwood {
 
-// Where a slot lies in instances of `cls`. Checks the descriptor, since we write there directly.
+// Where a slot lies in instances of `cls`. We write there directly, so check the descriptor.
 inline Py_ssize_t slot_offset(nb::handle descriptor, PyTypeObject* cls) {
-  constexpr int kObjectSlot = 16;  // T_OBJECT_EX, which Python 3.12 renamed
+  constexpr int kObjectSlot = 16;  // This is T_OBJECT_EX, which Python 3.12 renamed.
   if (Py_IS_TYPE(descriptor.ptr(), &PyMemberDescr_Type) &&
       PyType_IsSubtype(cls, PyDescr_TYPE(descriptor.ptr()))) {
     PyMemberDef* member = reinterpret_cast<PyMemberDescrObject*>(descriptor.ptr())->d_member;
@@ -26,25 +30,25 @@ NB_INLINE PyObject*& slot_at(PyObject* obj, Py_ssize_t offset) {
   return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(obj) + offset);
 }
 
-// Refers only to names and to things as permanent as its class, so it takes no part in cycles.
+// It refers only to names and to things as permanent as its class, so it takes no part in cycles.
 struct Layout {
   struct Attribute {
-    PyObject* name;  // borrowed from `names`
-    PyObject* key;   // borrowed from `keys`
-    Rule rule;
-    Py_ssize_t offset;  // of its slot; 0 if it lives in `__dict__`
+    PyObject* name;  // It is borrowed from `names`.
+    PyObject* key;   // It is borrowed from `keys`.
+    Role role;
+    Py_ssize_t offset;  // This is where its slot lies, or 0 if it lives in the `__dict__`.
   };
 
-  Layout(nb::type_object cls_in, nb::tuple names_in, nb::tuple rules_in, nb::tuple keys_in,
-         nb::tuple slots, nb::object after_in)
-      : cls(cls_in), names(names_in), rules(rules_in), keys(keys_in) {
-    if (!after_in.is_none()) after = after_in;
+  Layout(nb::type_object cls_in, nb::tuple names_in, nb::tuple roles_in, nb::tuple keys_in,
+         nb::tuple slots, nb::object after_rebuild_in, nb::object reduce_aux_in)
+      : cls(cls_in), names(names_in), roles(roles_in), keys(keys_in), reduce_aux(reduce_aux_in) {
+    if (!after_rebuild_in.is_none()) after_rebuild = after_rebuild_in;
     for (size_t index = 0; index < names.size(); ++index) {
       nb::object slot = slots[index];
       Attribute attribute{nb::object(names[index]).ptr(), nb::object(keys[index]).ptr(),
-                          static_cast<Rule>(nb::cast<int>(rules[index])),
+                          static_cast<Role>(nb::cast<int>(roles[index].attr("value"))),
                           slot.is_none() ? 0 : slot_offset(slot, type())};
-      by_value |= looks_at_value(attribute.rule);
+      looks_at_values |= looks_at_value(attribute.role);
       uses_dict |= attribute.offset == 0;
       attributes.push_back(attribute);
     }
@@ -53,12 +57,13 @@ struct Layout {
   PyTypeObject* type() const { return reinterpret_cast<PyTypeObject*>(cls.ptr()); }
 
   nb::object cls;
-  nb::tuple names, rules, keys;
-  nb::object after;  // null, or called with each rebuilt instance
+  nb::tuple names, roles, keys;
+  nb::object reduce_aux;     // It pickles an Aux of this layout.
+  nb::object after_rebuild;  // Unless it is null, it is called with each rebuilt instance.
   std::vector<Attribute> attributes;
-  bool by_value = false;
+  bool looks_at_values = false;
   bool uses_dict = false;
-  // Where SharedValues keeps those that are not slots. Empty until a rebuild has shown it.
+  // This is where SharedValues keeps those that are not slots. The first rebuild fills it in.
   mutable std::vector<uint32_t> shared_indices;
 };
 

@@ -1,10 +1,10 @@
-// The bindings. `sapwood._backend.interface.Backend` has the contract.
+// Binds the core as `sapwood._native`. `sapwood._backend.interface.Backend` has the contract.
 #include <nanobind/stl/optional.h>
 
-#include "callbacks.h"
 #include "children.h"
+#include "entry_points.h"
+#include "node_class.h"
 #include "plan.h"
-#include "reader.h"
 #include "statics.h"
 #include "types.h"
 
@@ -15,15 +15,15 @@ using namespace nb::literals;
 
 void configure(nb::object module) {
   auto keep = [&](const char* name) { return nb::object(module.attr(name)).release(); };
-  policy.child = keep("CHILD");
-  policy.record_name = keep("RECORD");
-  policy.pins_by_id = keep("pins_by_id");
-  policy.harmless_callables = keep("harmless_callables");
-  policy.config = keep("config");
-  policy.empty = keep("empty");
-  policy.flatten_one_level = keep("flatten_one_level");
-  policy.max_depth = nb::cast<int>(module.attr("MAX_DEPTH"));
-  policy.module = module.release();
+  callbacks.child = keep("CHILD");
+  callbacks.traced_names_key = keep("TRACED_NAMES");
+  callbacks.pins_by_id = keep("pins_by_id");
+  callbacks.harmless_callables = keep("harmless_callables");
+  callbacks.config = keep("config");
+  callbacks.empty = keep("empty");
+  callbacks.flatten_one_level = keep("flatten_one_level");
+  callbacks.max_depth = nb::cast<int>(module.attr("MAX_DEPTH"));
+  callbacks.module = module.release();
 }
 
 nb::object make_aux(nb::handle layout_object, nb::tuple values) {
@@ -31,7 +31,7 @@ nb::object make_aux(nb::handle layout_object, nb::tuple values) {
   if (values.size() != layout.attributes.size()) {
     throw nb::value_error("sapwood: internal error: values do not fit the layout");
   }
-  return intern(layout_object, layout, PySequence_Fast_ITEMS(values.ptr()), policy.child).object;
+  return intern(layout_object, layout, PySequence_Fast_ITEMS(values.ptr()), callbacks.child).object;
 }
 
 void validate_attributes(nb::handle obj, nb::tuple names) {
@@ -46,15 +46,17 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   init_statics();
   init_children(module);
-  add_callbacks(module);
+  add_entry_points(module);
 
   module.attr("make_layout") =
       nb::class_<Layout>(module, "Layout", nb::is_weak_referenceable(), nb::is_final())
-          .def(nb::init<nb::type_object, nb::tuple, nb::tuple, nb::tuple, nb::tuple, nb::object>(),
-               "cls"_a, "names"_a, "rules"_a, "keys"_a, "slots"_a, "after"_a.none())
+          .def(nb::init<nb::type_object, nb::tuple, nb::tuple, nb::tuple, nb::tuple, nb::object,
+                        nb::object>(),
+               "cls"_a, "names"_a, "roles"_a, "keys"_a, "slots"_a, "after_rebuild"_a.none(),
+               "reduce_aux"_a)
           .def_ro("cls", &Layout::cls)
           .def_ro("names", &Layout::names)
-          .def_ro("rules", &Layout::rules)
+          .def_ro("roles", &Layout::roles)
           .def_ro("keys", &Layout::keys);
 
   static PyType_Slot aux_slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(Aux::traverse)}, {}};
@@ -63,8 +65,9 @@ NB_MODULE(_native, module) {
                       nb::is_final())
           .def_ro("layout", &Aux::layout_object)
           .def_ro("values", &Aux::values)
-          .def("__repr__", [](nb::handle self) { return policy.call("aux_repr", self); })
-          .def("__reduce__", [](nb::handle self) { return policy.call("aux_reduce", self); })
+          .def("__repr__", [](nb::handle self) { return callbacks.call("aux_repr", self); })
+          .def("__reduce__",
+               [](nb::handle self) { return nb::cast<Aux&>(self).layout->reduce_aux(self); })
           .ptr());
 
   static PyType_Slot plan_slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(Plan::traverse)}, {}};

@@ -18,18 +18,18 @@ constexpr int kTagBits = 3;
 class Outline {
  public:
   SmallVector<uintptr_t, 256> codes;
-  Refs<> loose;   // dict keys and other libraries' aux data, which are compared with ==
-  Refs<64> held;  // what `codes` points to
+  Refs<> compared;  // Dict keys and other libraries' aux data are compared with ==.
+  Refs<64> held;    // These keep alive what `codes` points to.
   Refs<128> leaves;
   bool has_foreign_nodes = false;
 
-  // False if the tree is cyclic or too deep; the policy then finds out which.
+  // This gives false if the tree is cyclic or too deep. Python then finds out which.
   bool read(PyObject* tree, bool typed) {
     typed_ = typed;
     return within_depth([&] { walk(tree, 0); });
   }
 
-  // As for the tree `(args, kwargs)`. `kwargs` may be null.
+  // Reads the tree `(args, kwargs)` without making it. `kwargs` may be null.
   bool read_call(PyObject* args, PyObject* kwargs) {
     typed_ = true;
     return within_depth([&] {
@@ -39,7 +39,7 @@ class Outline {
     });
   }
 
-  uint64_t key() const { return hash_ >> 34; }  // small enough for a one-digit Python int
+  uint64_t key() const { return hash_ >> 34; }  // It fits in a one-digit Python int.
 
  private:
   template <typename Walk>
@@ -69,7 +69,7 @@ class Outline {
 
   template <typename Items>
   NB_INLINE void walk_all(const Items& items, int depth) {
-    if (depth > policy.max_depth + 1) throw TooDeep();  // a call's arguments are two levels down
+    if (depth > callbacks.max_depth + 1) throw TooDeep();  // Arguments are two levels down.
     for (PyObject* item : items) walk(item, depth + 1);
   }
 
@@ -82,14 +82,15 @@ class Outline {
       return add_leaf(value, true);
     }
     TypeInfo info = type_info(value);
-    if (info.reader) return walk_node(*info.reader, value, depth);
-    if (info.kind == Kind::kNode || info.kind == Kind::kAsk) return walk_foreign(value, depth);
-    add_leaf(value, info.kind == Kind::kNumber);
+    if (info.node_class) return walk_node(*info.node_class, value, depth);
+    if (info.category == TypeCategory::kNode || info.category == TypeCategory::kUncacheable)
+      return walk_foreign(value, depth);
+    add_leaf(value, info.category == TypeCategory::kNumpyScalar);
   }
 
-  NB_NOINLINE void walk_node(Reader& reader, PyObject* obj, int depth) {
-    Peeked flat;
-    if (!peek(reader, obj, flat)) return walk_node_in_full(reader, obj, depth);
+  NB_NOINLINE void walk_node(NodeClass& node_class, PyObject* obj, int depth) {
+    FastFlattened flat;
+    if (!try_flatten_fast(node_class, obj, flat)) return walk_node_in_full(node_class, obj, depth);
     Refs<> children;
     for (size_t index = 0; index < flat.child_count; ++index)
       children.push_back(flat.children[index]);
@@ -97,9 +98,9 @@ class Outline {
     walk_all(children, depth);
   }
 
-  NB_NOINLINE void walk_node_in_full(Reader& reader, PyObject* obj, int depth) {
+  NB_NOINLINE void walk_node_in_full(NodeClass& node_class, PyObject* obj, int depth) {
     Flattened flat;
-    flatten(reader, obj, flat);
+    flatten(node_class, obj, flat);
     add_aux(flat.aux);
     walk_all(flat.children, depth);
   }
@@ -122,7 +123,7 @@ class Outline {
       nb::object keys = checked(PyDict_Keys(dict));
       checked(PyList_Sort(keys.ptr()));
       for (nb::handle key : nb::borrow<nb::list>(keys)) {
-        loose.push_back(key.ptr());
+        compared.push_back(key.ptr());
         items.push_back(checked(PyObject_GetItem(dict, key.ptr())).ptr());
       }
     }
@@ -131,7 +132,7 @@ class Outline {
   }
 
   NB_NOINLINE void walk_foreign(PyObject* value, int depth) {
-    nb::object flat = policy.flatten_one_level(nb::handle(value));
+    nb::object flat = callbacks.flatten_one_level(nb::handle(value));
     if (flat.is_none()) return add_leaf(value, false);
     Refs<> items;
     for (nb::handle child : flat[0]) items.push_back(child.ptr());
@@ -139,7 +140,7 @@ class Outline {
     add(items.size() << kTagBits | kForeign);
     add(address_of(Py_TYPE(value)));
     held.push_back(nb::handle(value).type().ptr());
-    loose.push_back(nb::object(flat[1]).ptr());
+    compared.push_back(nb::object(flat[1]).ptr());
     walk_all(items, depth);
   }
 
@@ -205,7 +206,7 @@ Plan::Plan(nb::handle tree, std::optional<bool> x64, nb::handle buffers, nb::han
     throw nb::value_error("sapwood: internal error: too deep");
   key_ = outline.key();
   codes_.assign(outline.codes.begin(), outline.codes.end());
-  loose_ = tuple_of(outline.loose);
+  compared_ = tuple_of(outline.compared);
   held_ = tuple_of(outline.held);
   leaf_count_ = outline.leaves.size();
   has_foreign_nodes_ = outline.has_foreign_nodes;
@@ -221,7 +222,7 @@ int Plan::traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
   if (!nb::inst_ready(self)) return 0;
   Plan* plan = nb::inst_ptr<Plan>(self);
-  Py_VISIT(plan->loose_.ptr());
+  Py_VISIT(plan->compared_.ptr());
   Py_VISIT(plan->held_.ptr());
   Py_VISIT(plan->treedef_.ptr());
   Py_VISIT(plan->payload_.ptr());
@@ -232,16 +233,17 @@ bool Plan::matches(const Outline& outline) const {
   if (!std::equal(codes_.begin(), codes_.end(), outline.codes.begin(), outline.codes.end())) {
     return false;
   }
-  PyObject* const* mine = PySequence_Fast_ITEMS(loose_.ptr());  // as many, since the codes agree
-  for (PyObject* theirs : outline.loose) {
+  PyObject* const* mine =
+      PySequence_Fast_ITEMS(compared_.ptr());  // The codes agree, so the counts do.
+  for (PyObject* theirs : outline.compared) {
     if (!checked(PyObject_RichCompareBool(*mine++, theirs, Py_EQ))) return false;
   }
   return true;
 }
 
 bool Plan::can_pack_now() const {
-  return x64_ == nb::cast<bool>(policy.config.attr("jax_enable_x64")) &&
-         !nb::cast<bool>(policy.config.attr("jax_disable_jit"));
+  return x64_ == nb::cast<bool>(callbacks.config.attr("jax_enable_x64")) &&
+         !nb::cast<bool>(callbacks.config.attr("jax_disable_jit"));
 }
 
 bool Plan::route(const Outline& outline, Refs<128>& flat) const {
@@ -276,7 +278,7 @@ nb::object Plan::rebuild(nb::list leaves) const {
   read_sequence(leaves.ptr(), items);
   if (has_foreign_nodes_ || items.size() != leaf_count_) return treedef_.attr("unflatten")(leaves);
   Refs<> root;
-  Builder{codes_.data(), PySequence_Fast_ITEMS(loose_.ptr()), items.begin()}.build_all(1, root);
+  Builder{codes_.data(), PySequence_Fast_ITEMS(compared_.ptr()), items.begin()}.build_all(1, root);
   return nb::borrow(root[0]);
 }
 
@@ -294,9 +296,9 @@ nb::object Plan::find(nb::handle plans, const Outline& outline) {
 
 nb::object Plan::dispatch(nb::dict plans, nb::handle tree) {
   Outline outline;
-  nb::object found = outline.read(tree.ptr(), true) ? find(plans, outline) : nb::object();
-  if (!found) return nb::none();
-  const Plan& plan = *nb::inst_ptr<Plan>(found);
+  nb::object match = outline.read(tree.ptr(), true) ? find(plans, outline) : nb::object();
+  if (!match) return nb::none();
+  const Plan& plan = *nb::inst_ptr<Plan>(match);
   return nb::make_tuple(plan.payload_, plan.gathered(outline));
 }
 
@@ -305,7 +307,7 @@ Caller::Caller(nb::object plans, nb::tuple static_numbers, nb::tuple static_name
   for (nb::handle number : static_numbers) static_numbers_.push_back(nb::cast<Py_ssize_t>(number));
 }
 
-// Leaves None in their places. `kwargs` may be null.
+// Moves the static arguments to `taken`, and leaves None in their places. `kwargs` may be null.
 void Caller::take_statics(nb::object& args, nb::object& kwargs, Refs<128>& taken) const {
   Borrowed rest;
   Py_ssize_t count = PyTuple_GET_SIZE(args.ptr());
@@ -328,16 +330,16 @@ void Caller::take_statics(nb::object& args, nb::object& kwargs, Refs<128>& taken
   }
 }
 
-// Null if there is no plan for these arguments, or they do not fit it.
+// The result is null if there is no plan for these arguments, or they do not fit it.
 nb::object Caller::call_planned(nb::object args, nb::object kwargs) const {
   if (!PyDict_Check(plans_.ptr())) return {};
   Refs<128> flat;
   if (!static_numbers_.empty() || static_names_.size()) take_statics(args, kwargs, flat);
   Outline outline;
   if (!outline.read_call(args.ptr(), kwargs.ptr())) return {};
-  nb::object found = Plan::find(plans_, outline);
-  if (!found) return {};
-  const Plan& plan = *nb::inst_ptr<Plan>(found);
+  nb::object match = Plan::find(plans_, outline);
+  if (!match) return {};
+  const Plan& plan = *nb::inst_ptr<Plan>(match);
   if (!plan.route(outline, flat)) return {};
   return checked(PyObject_Vectorcall(plan.payload_.ptr(), flat.begin(), flat.size(), nullptr));
 }

@@ -1,5 +1,7 @@
-// One walk that checks a tree against a known structure and collects its leaves.
-// `sapwood._backend.interface.Plan` has the contract.
+// One walk that checks a tree against a known structure, and collects its leaves on the way.
+//
+// `jit`, `Parameters` and `stack` use a plan in the place of JAX's flatten and a treedef
+// comparison. `sapwood._backend.interface.Plan` has the contract.
 #pragma once
 
 #include <optional>
@@ -11,7 +13,7 @@ namespace sapwood {
 
 class Outline;
 
-// Immutable, so like a tuple it is traversed but never cleared.
+// It is immutable, so like a tuple it is traversed but never cleared.
 class Plan {
  public:
   Plan(nb::handle tree, std::optional<bool> x64, nb::handle buffers, nb::handle passed,
@@ -37,7 +39,7 @@ class Plan {
   std::optional<bool> x64_;
   uint64_t key_;
   std::vector<uintptr_t> codes_;
-  nb::object loose_, held_;  // tuples; see Outline
+  nb::object compared_, held_;  // These tuples are copied from the Outline.
   size_t leaf_count_;
   bool has_foreign_nodes_;
   std::vector<ScalarBuffer> buffers_;
@@ -57,7 +59,7 @@ class Caller {
   void take_statics(nb::object& args, nb::object& kwargs, Refs<128>& taken) const;
   nb::object call_planned(nb::object args, nb::object kwargs) const;
 
-  nb::object plans_;  // a dict, or None if no call can take the short way
+  nb::object plans_;  // It is a dict, or None if no call can take the short way.
   std::vector<Py_ssize_t> static_numbers_;
   nb::tuple static_names_;
 };

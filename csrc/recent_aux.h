@@ -1,7 +1,7 @@
 // Finds aux data by the addresses of its static values, without reading them.
 //
 // Instances usually hold the very objects that earlier ones held: literals and small ints. An entry
-// owns its values, so an equal address is the same value. Needs the GIL.
+// owns its values, so an equal address is the same value. This needs the GIL.
 #pragma once
 
 #include "statics.h"
@@ -20,14 +20,14 @@ class RecentAux {
   }
 
   // Returns the Aux that lost its place, since releasing that can run Python code.
-  [[nodiscard]] nb::object remember(const Atoms& atoms, const AuxRef& found) {
-    if (atoms.count > kMostAtoms || !found.aux->is_small) return {};
+  [[nodiscard]] nb::object remember(const Atoms& atoms, const AuxRef& interned) {
+    if (atoms.count > kMostAtoms || !interned.aux->is_small) return {};
     Entry& entry = entry_for(atoms);
     Entry old = entry;
     entry = {atoms.layout,
              atoms.mask,
              static_cast<uint32_t>(atoms.count),
-             found.object.inc_ref().ptr(),
+             interned.object.inc_ref().ptr(),
              {}};
     for (size_t index = 0; index < atoms.count; ++index) {
       entry.atoms[index] = Py_NewRef(atoms.items[index]);
@@ -37,11 +37,11 @@ class RecentAux {
   }
 
  private:
-  static constexpr size_t kMostAtoms = 5;  // which fills a cache line
+  static constexpr size_t kMostAtoms = 5;  // An entry then fills one cache line.
   static constexpr int kIndexBits = 10;
 
   struct alignas(64) Entry {
-    const Layout* layout;  // kept alive by `aux`
+    const Layout* layout;  // `aux` keeps it alive.
     uint32_t mask, count;
     PyObject* aux;
     PyObject* atoms[kMostAtoms];

@@ -1,4 +1,7 @@
-// Vectors that stay on the stack for the sizes that real nodes have.
+// Small vectors of Python references, and helpers for the C API. Every other file builds on these.
+//
+// The vectors stay on the stack for the sizes that real nodes have. `Refs` owns its items, and
+// `Borrowed` does not, so a `Borrowed` is safe only while something else does.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -18,11 +21,11 @@ constexpr bool kHasGil = false;
 constexpr bool kHasGil = true;
 #endif
 
-// For trivially copyable items only.
+// The items must be trivially copyable.
 template <typename T, size_t kInline>
 class SmallVector {
  public:
-  SmallVector() {}  // user-provided, so that `inline_` is never zeroed
+  SmallVector() {}  // With `= default`, `inline_` might be zeroed.
   SmallVector(const SmallVector&) = delete;
   SmallVector& operator=(const SmallVector&) = delete;
   ~SmallVector() {

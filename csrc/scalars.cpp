@@ -42,7 +42,7 @@ bool convert(PyObject* value, std::complex<T>& out) {
 // A Python float or int, or NumPy's float64.
 NB_INLINE bool is_plain_real(PyObject* value) {
   return PyFloat_CheckExact(value) || PyLong_CheckExact(value) ||
-         (PyFloat_Check(value) && type_info(value).kind == Kind::kNumber);
+         (PyFloat_Check(value) && type_info(value).category == TypeCategory::kNumpyScalar);
 }
 
 }  // namespace
@@ -91,7 +91,7 @@ nb::object ScalarBuffer::fill(PyObject* const* leaves, bool types_are_known) con
     }
   }
   // A new vector each time: JAX may read it, without a copy, after the call has returned.
-  nb::object vector = policy.empty(size_, dtype_);
+  nb::object vector = callbacks.empty(size_, dtype_);
   Py_buffer view;
   checked(PyObject_GetBuffer(vector.ptr(), &view, PyBUF_WRITABLE));
   bool fits = write_(routes_, leaves, view.buf);

@@ -1,4 +1,6 @@
-// Copies host scalars into a new NumPy vector.
+// Copies host scalars into a new NumPy vector, for a plan.
+//
+// The routes and the conversion are chosen once, when the plan is made, so a call only runs a loop.
 #pragma once
 
 #include <vector>
@@ -12,7 +14,7 @@ class ScalarBuffer {
  public:
   ScalarBuffer(nb::handle description, size_t leaf_count);
 
-  // Null if a leaf is no host scalar of a fitting type, or an int overflows.
+  // The result is null if a leaf is no host scalar of a fitting type, or an int overflows.
   nb::object fill(PyObject* const* leaves, bool types_are_known) const;
 
  private:

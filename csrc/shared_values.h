@@ -2,8 +2,9 @@
 //
 // CPython keeps such an instance's attribute names once, in its class (PEP 412), and makes no
 // `__dict__` object until someone asks for it. Asking costs time and memory, and the public API has
-// no other way in. This is the one file that knows CPython's private layout. On a version that it
-// does not list, and on free-threaded builds, `of` finds nothing, and callers use the `__dict__`.
+// no other way in. This is the one file that knows how CPython lays those values out. On a version
+// that it does not list, and on free-threaded builds, `of` finds nothing, and callers use the
+// `__dict__`.
 #pragma once
 
 #include <vector>
@@ -17,23 +18,23 @@ namespace sapwood {
 #endif
 
 // An array of values, and the order in which they were set. Within one class, an index always
-// stands for the same name, and fits every instance. Valid only until Python code next runs.
+// stands for the same name, and fits every instance. It is valid only until Python code next runs.
 class SharedValues {
  public:
-  // False if the instance has no `__dict__`, or one with keys of its own.
+  // The result is false if the instance has no `__dict__`, or one with keys of its own.
   static NB_INLINE SharedValues of([[maybe_unused]] PyObject* obj) {
-    SharedValues found;
+    SharedValues shared;
 #ifdef SAPWOOD_KNOWS_LAYOUT
     PyTypeObject* type = Py_TYPE(obj);
-    if (!(type->tp_flags & Py_TPFLAGS_MANAGED_DICT)) return found;
-    found.base_ = in_instance(obj);
-    if (found.base_) return found;
+    if (!(type->tp_flags & Py_TPFLAGS_MANAGED_DICT)) return shared;
+    shared.base_ = in_instance(obj);
+    if (shared.base_) return shared;
     auto* dict = reinterpret_cast<PyDictObject**>(obj)[-3];
     if (dict && dict->ma_keys == reinterpret_cast<PyHeapTypeObject*>(type)->ht_cached_keys) {
-      found.base_ = reinterpret_cast<uint8_t*>(dict->ma_values);
+      shared.base_ = reinterpret_cast<uint8_t*>(dict->ma_values);
     }
 #endif
-    return found;
+    return shared;
   }
 
   explicit operator bool() const { return base_ != nullptr; }
@@ -41,9 +42,9 @@ class SharedValues {
 
   // The index of each attribute, in the order of the `__dict__`.
   std::vector<uint32_t> indices() const {
-    std::vector<uint32_t> found;
-    for (size_t position = 0; position < size(); ++position) found.push_back(order_byte(position));
-    return found;
+    std::vector<uint32_t> shared;
+    for (size_t position = 0; position < size(); ++position) shared.push_back(order_byte(position));
+    return shared;
   }
 
   NB_INLINE bool has_indices(const std::vector<uint32_t>& expected) const {
@@ -57,7 +58,7 @@ class SharedValues {
 
   PyObject** items() const { return reinterpret_cast<PyObject**>(base_) + kWordsBeforeItems; }
 
-  // Only for a new instance, which has no `__dict__` object to keep in step.
+  // Call this only on a new instance, which has no `__dict__` object to keep in step.
   NB_INLINE void append(uint32_t index, PyObject* value) {
     items()[index] = Py_NewRef(value);
     order_byte(size_byte()++) = static_cast<uint8_t>(index);
@@ -81,7 +82,7 @@ class SharedValues {
   static uint8_t* in_instance(PyObject* obj) {
     auto* before = reinterpret_cast<uint8_t**>(obj);
     if (PY_VERSION_HEX < 0x030C0000) return before[-4];
-    return address_of(before[-3]) & 1 ? before[-3] + 1 : nullptr;  // if even, it is the dict
+    return address_of(before[-3]) & 1 ? before[-3] + 1 : nullptr;  // An even word is the dict.
   }
   static constexpr size_t kWordsBeforeItems = 0;
   uint8_t& size_byte() const { return base_[-2]; }

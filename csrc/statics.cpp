@@ -1,11 +1,13 @@
 #include "statics.h"
 
+#include "split.h"
 #include "tokens.h"
 
 namespace sapwood {
 namespace {
 
-// Null once the Aux is dying, or the collector has found it to be garbage.
+// The result is null once the Aux is dying, or the collector has known it to be garbage. With the
+// GIL, this reads the weak reference's own field, since the public call differs between versions.
 NB_INLINE nb::object strong_reference(const Aux& aux) {
 #ifdef Py_GIL_DISABLED
   PyObject* object = nullptr;
@@ -60,7 +62,7 @@ class InternTable {
   // Keeps recent harmless entries alive, so that a loop of flattens does not remake them.
   void keep(nb::object aux) {
     nb::ft_lock_guard lock(mutex_);
-    std::swap(aux, kept_[next_kept_++ % kKept]);  // the old one dies after the lock is released
+    std::swap(aux, kept_[next_kept_++ % kKept]);  // The old one dies after the lock is released.
   }
 
  private:
@@ -94,16 +96,16 @@ class InternTable {
   size_t next_kept_ = 0;
 };
 
-InternTable& table = *new InternTable;  // outlives static destructors, as JAX's treedefs do
+InternTable& table = *new InternTable;  // It outlives static destructors, as treedefs do.
 
 NB_INLINE void tokenize(const Layout& layout, PyObject* const* values, nb::handle owner,
                         Tokens& tokens) {
   for (const Layout::Attribute& attribute : layout.attributes) {
     PyObject* value = *values++;
-    if (value == policy.child.ptr()) {
+    if (value == callbacks.child.ptr()) {
       tokens.add_child();
     } else {
-      tokens.add(value, attribute.rule == Rule::kHashable, {layout.cls, attribute.name, owner});
+      tokens.add(value, attribute.role == Role::kStaticField, {layout.cls, attribute.name, owner});
     }
   }
 }
@@ -111,7 +113,7 @@ NB_INLINE void tokenize(const Layout& layout, PyObject* const* values, nb::handl
 // The interned Aux with these tokens. Failing that, `fresh` is interned and nothing is returned.
 NB_INLINE AuxRef find_or_add(const Layout& layout, const Tokens& tokens, Aux* fresh) {
   Refs<2> rejected;
-  for (;;) {  // comparing runs user code, during which the table may change
+  for (;;) {  // Comparing runs users' code, during which the table may change.
     AuxRef rival = table.next_rival(tokens.hash(), rejected, fresh);
     if (!rival.aux || (rival.aux->layout == &layout && tokens.equal(rival.aux->tokens))) {
       return rival;
@@ -125,7 +127,7 @@ void take_values(Aux& aux, PyObject* const* values, nb::handle owner) {
   Refs<> kept;
   for (const Layout::Attribute& attribute : layout.attributes) {
     PyObject* value = values[kept.size()];
-    if (value == policy.child.ptr()) {
+    if (value == callbacks.child.ptr()) {
       kept.push_back(value);
       ++aux.child_count;
       continue;
@@ -136,7 +138,7 @@ void take_values(Aux& aux, PyObject* const* values, nb::handle owner) {
       aux.copied.resize(layout.attributes.size());
       aux.copied[kept.size()] = true;
     }
-    if (attribute.rule >= Rule::kByValue && is_child(attribute.rule, scan(value, false, site))) {
+    if (needs_pin(attribute.role, value, site)) {
       if (!aux.pins) aux.pins = nb::dict();
       aux.pins[nb::handle(attribute.name)] = copy;
     }
@@ -202,12 +204,12 @@ AuxRef intern(nb::handle layout_object, const Layout& layout, PyObject* const* v
               nb::handle owner) {
   Tokens tokens(&layout);
   tokenize(layout, values, owner, tokens);
-  AuxRef found = find_or_add(layout, tokens, nullptr);
-  return found.aux ? std::move(found) : make_aux(layout_object, layout, values, owner, tokens);
+  AuxRef known = find_or_add(layout, tokens, nullptr);
+  return known.aux ? std::move(known) : make_aux(layout_object, layout, values, owner, tokens);
 }
 
 AuxRef find_atoms(const Atoms& atoms) {
-  uint64_t hash = address_of(atoms.layout), atom_hash;  // as Tokens would work it out
+  uint64_t hash = address_of(atoms.layout), atom_hash;  // It must agree with that of Tokens.
   for (size_t index = 0; index < atoms.count; ++index) {
     if (!hash_atom(atoms.items[index], atom_hash)) return {};
     hash = mix(hash, atom_hash);
@@ -221,9 +223,9 @@ nb::object snapshot(PyObject* value, int depth) {
   PyTypeObject* type = Py_TYPE(value);
   if (type != &PyTuple_Type && type != &PyList_Type && type != &PyDict_Type) {
     bool is_container = PyTuple_Check(value) || PyDict_Check(value) || type == &PySet_Type;
-    return is_container ? policy.call("snapshot", nb::handle(value), depth) : nb::borrow(value);
+    return is_container ? callbacks.call("snapshot", nb::handle(value), depth) : nb::borrow(value);
   }
-  if (depth > policy.max_depth) throw TooDeep();
+  if (depth > callbacks.max_depth) throw TooDeep();
   if (type == &PyDict_Type) return snapshot_dict(value, depth);
   Refs<> items, copies;
   read_sequence(value, items);

@@ -1,4 +1,7 @@
-// Validation and interning of aux data.
+// Validates static values, and interns aux data.
+//
+// JAX compares aux data on every compiled call. Equal ones are made one object here, so that it
+// only compares addresses. `tokens.h` says when two sets of static values are equal.
 #pragma once
 
 #include <vector>
@@ -8,7 +11,7 @@
 namespace sapwood {
 
 // A layout and its static values. Equal ones are one object, which JAX compares by pointer.
-// Immutable once interned, so like a tuple it is traversed but never cleared.
+// It is immutable once interned, so like a tuple it is traversed but never cleared.
 struct Aux {
   Aux() = default;
   Aux(const Aux&) = delete;
@@ -21,16 +24,17 @@ struct Aux {
 
   nb::object layout_object;
   const Layout* layout = nullptr;
-  nb::object values;         // a tuple: for each attribute, a private snapshot or `policy.child`
-  nb::object tokens;         // a tuple: the values in the form that is compared
-  nb::object pins;           // null, or the values that are static only because they are pinned
-  std::vector<bool> copied;  // empty, or which values each rebuilt instance needs its own copy of
+  nb::object values;  // This tuple has a private copy of each value, or `callbacks.child`.
+  nb::object tokens;  // This tuple has the values in the form that is compared.
+  nb::object pins;    // These values are static only because they are pinned. It may be null.
+  std::vector<bool> copied;  // Each rebuild needs its own copy of these. It is empty for none.
   size_t child_count = 0;
-  bool is_small = false;           // only small atoms, so a bounded cache may keep it alive
-  std::vector<PyObject*> statics;  // those of `values` that are not children, borrowed
-  uint32_t mask = 0;               // which of the first Atoms::kMost attributes they are
+  bool is_small = false;           // It holds only small atoms, so a cache may keep it alive.
+  std::vector<PyObject*> statics;  // These are the static ones among `values`, borrowed.
+  uint32_t mask = 0;               // It says which of the first Atoms::kMost attributes they are.
 
-  // The intern table's links. It owns nothing: `self` says whether this Aux may still be used.
+  // These are the intern table's links. The table owns nothing: `self` says whether this Aux may
+  // still be used.
   uint64_t hash = 0;
   Aux* next = nullptr;
   nb::object self;
@@ -41,28 +45,28 @@ struct AuxRef {
   const Aux* aux = nullptr;
 };
 
-// `values` has a static value or `policy.child` for each attribute. `owner` is their instance.
+// `values` has a static value or `callbacks.child` for each attribute. `owner` is their instance.
 AuxRef intern(nb::handle layout_object, const Layout& layout, PyObject* const* values,
               nb::handle owner);
 
 // An instance's static values, borrowed, in the hope that all of them are atoms.
 struct Atoms {
-  static constexpr size_t kMost = 32;  // attributes, static or not
+  static constexpr size_t kMost = 32;  // This counts attributes, static or not.
 
   const Layout* layout;
-  uint64_t addresses;  // a digest of the layout's and the items'
-  uint32_t mask;       // which attributes the items are
+  uint64_t addresses;  // This is a digest of the layout's address and the items'.
+  uint32_t mask;       // It says which attributes the items are.
   size_t count;
   PyObject* items[kMost];
 };
 
-// The Aux with these values, if it exists and they are atoms. Runs no Python code.
+// The Aux with these values, if it exists and they are atoms. This runs no Python code.
 AuxRef find_atoms(const Atoms& atoms);
 
-// Throws unless the value could be static under Rule::kHashable.
+// Throws unless the value could be static under Role::kStaticField.
 void validate(PyObject* value, const Site& site);
 
-// A copy that later edits cannot reach; the value itself if it holds no list, dict or set.
+// A copy that later edits cannot reach, or the value itself if it holds no list, dict or set.
 nb::object snapshot(PyObject* value, int depth = 0);
 
 void init_statics();

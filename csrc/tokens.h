@@ -1,4 +1,9 @@
-// Static values as a flat run of tokens, which is equal exactly when the values are the same.
+// Turns static values into a flat run of tokens, which is equal exactly when the values are the
+// same.
+//
+// `sapwood._rules.static_keys` has the rules, and keys any value that is not an atom or a plain
+// container. For speed, this file reads a string's cached hash and a small int's value from
+// CPython's own structs.
 #pragma once
 
 #include <cmath>
@@ -48,7 +53,7 @@ NB_INLINE bool hash_atom(PyObject* value, uint64_t& hash) {
   return true;
 }
 
-// For an atom and any other object.
+// `other` may be any object.
 inline bool same_atom(PyObject* atom, PyObject* other) {
   PyTypeObject* type = Py_TYPE(atom);
   if (type != Py_TYPE(other)) return false;
@@ -57,7 +62,7 @@ inline bool same_atom(PyObject* atom, PyObject* other) {
 }
 
 // A token is an atom, an object compared by identity, a bracket, or, for every other value, the
-// tuple that the policy makes its key. Tuples are taken apart, so a tuple token is always a key.
+// tuple that Python makes its key. Tuples are taken apart, so a tuple token is always a key.
 class Tokens {
  public:
   static inline PyObject *open_tuple, *open_list, *open_dict, *close;
@@ -65,7 +70,7 @@ class Tokens {
   explicit Tokens(const void* layout) : hash_(address_of(layout)) {}
 
   NB_INLINE void add_marker(PyObject* marker) { push(marker, address_of(marker)); }
-  NB_INLINE void add_child() { items_.push_back(policy.child.ptr()); }
+  NB_INLINE void add_child() { items_.push_back(callbacks.child.ptr()); }
 
   NB_INLINE void add(PyObject* value, bool strict, const Site& site) {
     if (add_atom(value)) return;
@@ -85,7 +90,7 @@ class Tokens {
            });
   }
 
-  // May run a user's `__eq__`.
+  // This may run a user's `__eq__`.
   NB_INLINE bool equal(nb::handle tuple) const {
     if (static_cast<size_t>(PyTuple_GET_SIZE(tuple.ptr())) != items_.size()) return false;
     for (size_t index = 0; index < items_.size(); ++index) {
@@ -115,7 +120,7 @@ class Tokens {
   }
 
   void add_other(PyObject* value, bool strict, const Site& site, int depth) {
-    if (depth > policy.max_depth) throw TooDeep();
+    if (depth > callbacks.max_depth) throw TooDeep();
     PyTypeObject* type = Py_TYPE(value);
     if (type == &PyTuple_Type || (!strict && (type == &PyList_Type || type == &PyDict_Type))) {
       Refs<> items;
@@ -127,30 +132,32 @@ class Tokens {
       return add_marker(close);
     }
     only_atoms_ = false;
-    Kind kind = type_info(value).kind;
+    TypeCategory category = type_info(value).category;
     auto key = [&] {
-      return policy.call("static_key", nb::handle(value), strict, site.cls, site.name, site.owner,
-                         depth);
+      return callbacks.call("static_key", nb::handle(value), strict, site.cls, site.name,
+                            site.owner, depth);
     };
-    if (kind != Kind::kIdentity && kind != Kind::kValue) return push_hashed(key().ptr());
-    if (may_hold_a_part(value)) key();  // only to be refused, if need be
-    kind == Kind::kValue ? push_hashed(value) : add_marker(value);
+    if (category != TypeCategory::kStaticByIdentity && category != TypeCategory::kStaticByValue)
+      return push_hashed(key().ptr());
+    if (may_hold_a_part(value)) key();  // The key is made only so that a bad value is refused.
+    category == TypeCategory::kStaticByValue ? push_hashed(value) : add_marker(value);
   }
 
-  // Whether it is a callable that the policy has yet to clear. Those of NumPy, which take no weak
+  // Whether it is a callable that Python has yet to clear. Those of NumPy, which take no weak
   // references, hold nothing.
   static bool may_hold_a_part(PyObject* value) {
     PyTypeObject* type = Py_TYPE(value);
     return type->tp_call && type->tp_weaklistoffset && !PyType_Check(value) &&
-           !find_in_dict(policy.harmless_callables, checked(PyLong_FromVoidPtr(value)));
+           !find_in_dict(callbacks.harmless_callables, checked(PyLong_FromVoidPtr(value)));
   }
 
-  // For tokens that are not one object.
+  // Compares two tokens that are known not to be one object.
   static bool same(PyObject* first, PyObject* second) {
     PyTypeObject* type = Py_TYPE(first);
     if (type != Py_TYPE(second)) return false;
     if (type == &PyFloat_Type || is_hashed_atom(type)) return same_atom(first, second);
-    bool by_value = type == &PyTuple_Type || type_info(first).kind == Kind::kValue;
+    bool by_value =
+        type == &PyTuple_Type || type_info(first).category == TypeCategory::kStaticByValue;
     return by_value && checked(PyObject_RichCompareBool(first, second, Py_EQ));
   }
 

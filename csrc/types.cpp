@@ -16,11 +16,11 @@ class TypeTable {
     return true;
   }
 
-  // Returns whether the type is new here. Only a reader replaces an earlier entry.
+  // Returns whether the type is new here. Only a node_class replaces an earlier entry.
   bool add(PyTypeObject* type, TypeInfo info) {
     nb::ft_lock_guard lock(mutex_);
     auto [entry, is_new] = all_.emplace(type, info);
-    if (info.reader) entry->second = info;
+    if (info.node_class) entry->second = info;
     front_for(type).type = nullptr;
     return is_new;
   }
@@ -32,6 +32,7 @@ class TypeTable {
   }
 
  private:
+  // A direct-mapped cache stands in front of the map, since every leaf's type is looked up.
   struct Front {
     PyTypeObject* type;
     TypeInfo info;
@@ -52,7 +53,7 @@ class TypeTable {
   std::unordered_map<PyTypeObject*, TypeInfo> all_;
 };
 
-TypeTable& table = *new TypeTable;  // outlives static destructors, as types do
+TypeTable& table = *new TypeTable;  // It outlives static destructors, as types do.
 
 // `address` is the dead type's. The weak reference owned itself until now.
 PyObject* forget_type(PyObject* address, PyObject* weak) {
@@ -65,7 +66,8 @@ NB_NOINLINE TypeInfo learn(PyObject* value) {
   static PyMethodDef forget = {"forget_type", forget_type, METH_O, nullptr};
   nb::object cls = nb::borrow(nb::handle(value).type());
   auto* type = reinterpret_cast<PyTypeObject*>(cls.ptr());
-  TypeInfo info{static_cast<Kind>(nb::cast<int>(policy.call("kind_of", nb::handle(value)))),
+  TypeInfo info{static_cast<TypeCategory>(
+                    nb::cast<int>(callbacks.call("category_of", nb::handle(value)).attr("value"))),
                 nullptr};
   nb::object callback = checked(PyCFunction_New(&forget, checked(PyLong_FromVoidPtr(type)).ptr()));
   nb::object weak = checked(PyWeakref_NewRef(cls.ptr(), callback.ptr()));
@@ -73,35 +75,36 @@ NB_NOINLINE TypeInfo learn(PyObject* value) {
   return info;
 }
 
-bool is_traced(Kind kind) {
-  return kind == Kind::kArray || kind == Kind::kNumber || kind == Kind::kNode;
+bool is_traced(TypeCategory category) {
+  return category == TypeCategory::kArray || category == TypeCategory::kNumpyScalar ||
+         category == TypeCategory::kNode;
 }
 
 inline bool has_traced_type(PyObject* value) {
   if (PyFloat_CheckExact(value)) return true;
   if (PyUnicode_CheckExact(value) || PyLong_CheckExact(value)) return false;
   TypeInfo info;
-  return table.find(Py_TYPE(value), info) && is_traced(info.kind);
+  return table.find(Py_TYPE(value), info) && is_traced(info.category);
 }
 
-unsigned scan_nested(PyObject* value, bool register_new, int depth) {
+unsigned scan_nested(PyObject* value, nb::handle register_class, int depth) {
   PyTypeObject* type = Py_TYPE(value);
   if (type == &PyFloat_Type) return kTraced;
   if (type == &PyLong_Type) return kInt;
   if (value == Py_None) return 0;
   if (type == &PyUnicode_Type || type == &PyBool_Type) return kOther;
   if (type == &PyTuple_Type || type == &PyList_Type || type == &PyDict_Type) {
-    if (depth > policy.max_depth) throw TooDeep();
+    if (depth > callbacks.max_depth) throw TooDeep();
     Borrowed keys;
     Refs<> items;
     type == &PyDict_Type ? read_dict(value, keys, items) : read_sequence(value, items);
-    unsigned found = 0;
-    for (PyObject* item : items) found |= scan_nested(item, register_new, depth + 1);
-    return found;
+    unsigned holds = 0;
+    for (PyObject* item : items) holds |= scan_nested(item, register_class, depth + 1);
+    return holds;
   }
-  Kind kind = type_info(value).kind;
-  if (kind != Kind::kAsk) return is_traced(kind) ? kTraced : kOther;
-  return nb::cast<unsigned>(policy.call("scan", nb::handle(value), register_new, depth));
+  TypeCategory category = type_info(value).category;
+  if (category != TypeCategory::kUncacheable) return is_traced(category) ? kTraced : kOther;
+  return nb::cast<unsigned>(callbacks.call("scan", nb::handle(value), register_class, depth));
 }
 
 }  // namespace
@@ -111,14 +114,14 @@ TypeInfo type_info(PyObject* value) {
   return table.find(Py_TYPE(value), info) ? info : learn(value);
 }
 
-Reader* find_reader(PyTypeObject* type) {
+NodeClass* find_node_class(PyTypeObject* type) {
   TypeInfo info;
-  return table.find(type, info) ? info.reader : nullptr;
+  return table.find(type, info) ? info.node_class : nullptr;
 }
 
-void set_reader(PyTypeObject* type, Reader* reader) {
-  Py_INCREF(type);  // as permanent as its registration with JAX
-  table.add(type, {Kind::kNode, reader});
+void set_node_class(PyTypeObject* type, NodeClass* node_class) {
+  Py_INCREF(type);  // It is as permanent as its registration with JAX.
+  table.add(type, {TypeCategory::kNode, node_class});
 }
 
 bool is_plainly_traced(PyObject* value) {
@@ -128,8 +131,8 @@ bool is_plainly_traced(PyObject* value) {
   return size > 0 && std::all_of(items, items + size, has_traced_type);
 }
 
-unsigned scan(PyObject* value, bool register_new, const Site& site) {
-  return naming_depth_errors(site, value, [&] { return scan_nested(value, register_new, 0); });
+unsigned scan(PyObject* value, nb::handle register_class, const Site& site) {
+  return naming_depth_errors(site, value, [&] { return scan_nested(value, register_class, 0); });
 }
 
 }  // namespace sapwood

@@ -1,29 +1,33 @@
-// What is known about a value from its type, and the split of values that follows from it.
+// Remembers what is known about each type, and scans values for what they hold.
+//
+// `sapwood._rules.scanning` has the rules. The core knows floats, ints, strings and plain
+// containers itself, and asks Python once for the category of any other type.
 #pragma once
 
-#include "policy.h"
+#include "callbacks.h"
 
 namespace sapwood {
 
-class Reader;
+class NodeClass;
 
 struct TypeInfo {
-  Kind kind;
-  Reader* reader;  // for the classes that sapwood registered
+  TypeCategory category;
+  NodeClass* node_class;  // It is null unless sapwood registered the type.
 };
 
-// Asks the policy once per type. An entry dies with its type, so a reused address is safe.
+// Asks Python once per type. An entry dies with its type, so a reused address is safe.
 TypeInfo type_info(PyObject* value);
 
-// Null unless `set_reader` was called for the type. Runs no Python code.
-Reader* find_reader(PyTypeObject* type);
-void set_reader(PyTypeObject* type, Reader* reader);
+// The result is null unless `set_node_class` was called for the type. This runs no Python code.
+NodeClass* find_node_class(PyTypeObject* type);
+void set_node_class(PyTypeObject* type, NodeClass* node_class);
 
 // CPython walks the MRO for a `__dict__` when it makes a class, and caches the answer in it.
 inline bool has_instance_dict(PyTypeObject* type) { return type->tp_dictoffset != 0; }
 
-// The `Found` bits of a value and its containers. With `register_new`, new classes become nodes.
-unsigned scan(PyObject* value, bool register_new, const Site& site);
+// The `Holds` bits of a value and its containers. Unless `register_class` is None, it is called
+// with each new class that is met.
+unsigned scan(PyObject* value, nb::handle register_class, const Site& site);
 
 // Whether the value is a float, an array, a node, or a tuple of those, as far as is known without
 // running Python code. False says nothing.

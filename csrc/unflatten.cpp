@@ -1,21 +1,14 @@
 #include "unflatten.h"
 
 #include "shared_values.h"
-#include "types.h"
+#include "split.h"
 
 namespace sapwood {
 namespace {
 
-// Whether a fresh split would move this child, or register a placeholder in it.
-NB_INLINE bool needs_record(const Layout& layout, const Layout::Attribute& attribute,
-                            PyObject* child) {
-  if (!looks_at_value(attribute.rule) || is_plainly_traced(child)) return false;
-  unsigned found = scan(child, false, {layout.cls, attribute.name, Py_None});
-  return (found & kUnseen) || !is_child(attribute.rule, found);
-}
-
 NB_INLINE nb::object allocate(PyTypeObject* type) {
-  if (PY_VERSION_HEX < 0x030D0000 && has_instance_dict(type)) {  // or it would share no keys
+  // Before Python 3.13, an instance from `tp_alloc` would share no keys with its class.
+  if (PY_VERSION_HEX < 0x030D0000 && has_instance_dict(type)) {
     return checked(PyBaseObject_Type.tp_new(type, nb::tuple().ptr(), nullptr));
   }
   return checked(type->tp_alloc(type, 0));
@@ -57,26 +50,27 @@ NB_INLINE nb::object build(const Layout& layout, PyObject* const* values) {
 
 nb::object unflatten(const Aux& aux, PyObject* const* children) {
   const Layout& layout = *aux.layout;
-  Borrowed values, recorded;
+  Borrowed values, traced_names;
   Refs<2> copies;
   for (const Layout::Attribute& attribute : layout.attributes) {
     PyObject* value = aux.value(values.size());
-    if (value == policy.child.ptr()) {
+    Site site{layout.cls, attribute.name, Py_None};
+    if (value == callbacks.child.ptr()) {
       value = *children++;
-      if (needs_record(layout, attribute, value)) recorded.push_back(attribute.name);
+      if (needs_traced_name(attribute.role, value, site)) traced_names.push_back(attribute.name);
     } else if (!aux.copied.empty() && aux.copied[values.size()]) {
-      Site site{layout.cls, attribute.name, Py_None};
       nb::object copy = naming_depth_errors(site, value, [&] { return snapshot(value); });
       copies.push_back(value = copy.ptr());
     }
     values.push_back(value);
   }
   nb::object obj = build(layout, values.begin());
-  if (recorded.size()) {
-    checked(PyObject_GenericGetDict(obj.ptr(), nullptr))[policy.record_name] = tuple_of(recorded);
+  if (traced_names.size()) {
+    checked(PyObject_GenericGetDict(obj.ptr(), nullptr))[callbacks.traced_names_key] =
+        tuple_of(traced_names);
   }
-  if (aux.pins) policy.call("pin", obj, aux.pins);
-  if (layout.after) layout.after(obj);
+  if (aux.pins) callbacks.call("pin", obj, aux.pins);
+  if (layout.after_rebuild) layout.after_rebuild(obj);
   return obj;
 }
 

@@ -20,7 +20,7 @@ hypothesis.settings.register_profile("quick", max_examples=40, derandomize=True,
 hypothesis.settings.register_profile("long", max_examples=2000, derandomize=False, **_SHARED)
 hypothesis.settings.load_profile("quick")
 
-OPTIONAL = ("ecosystem", "pyautofit", "tooling")
+OPTIONAL = ("ecosystem", "integrations", "tooling")
 
 
 def pytest_addoption(parser):

@@ -98,10 +98,10 @@ def watched(fn):
 
 @contextlib.contextmanager
 def raises(kind, *words):
-    """Expect a sapwood error of a kind, whose message has all the words."""
+    """Expect one of sapwood's own exception classes, with all the words in its message."""
+    assert issubclass(kind, sw.SapwoodError)
     with pytest.raises(kind) as caught:
         yield caught
-    assert isinstance(caught.value, sw.SapwoodError)
     for word in words:
         assert word in str(caught.value)
 

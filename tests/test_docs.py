@@ -1,7 +1,8 @@
+import inspect
 import re
 
 import pytest
-from pages import run_page
+from pages import run_docstring, run_page
 from support import ROOT
 
 import sapwood as sw
@@ -20,6 +21,23 @@ def test_examples(name, monkeypatch, tmp_path):
 
 def test_readme(monkeypatch, tmp_path):
     assert run_page("README.md", monkeypatch, tmp_path) == "2.0\n"
+
+
+def public_callables():
+    """Exceptions need no example, and that of `register_adapter` shows `Adapter`."""
+    for module in (sw, sw.adapters):
+        for name in module.__all__:
+            member = getattr(module, name)
+            if inspect.isfunction(member) or member in (sw.Parameters, sw.Packed):
+                yield member
+    methods = inspect.getmembers(sw.Parameters, inspect.isfunction)
+    yield from (method for name, method in methods if not name.startswith("_"))
+    yield sw.Packed.unpack
+
+
+@pytest.mark.parametrize("member", list(public_callables()), ids=lambda each: each.__qualname__)
+def test_docstring_example(member, monkeypatch):
+    run_docstring(member.__qualname__, member.__doc__, monkeypatch)
 
 
 def test_every_public_name_is_documented():

@@ -1,13 +1,20 @@
-"""Ordinary Python classes as JAX pytrees: safe under every transform, cheap to pass to `jit`."""
+"""Ordinary Python classes as JAX pytrees: safe under every transform, cheap to pass to `jit`.
 
-from sapwood import _integrations as _integrations  # hooks into registration
-from sapwood._address.access import annotate, get, paths, update
-from sapwood._address.axes import vmap
-from sapwood._address.stacking import stack, unstack
+This module and `sapwood.adapters` are the whole public surface. The examples in the docstrings take
+`import sapwood as sw`, `import jax`, `import jax.numpy as jnp` and `import numpy as np` as read.
+"""
+
+import sys as _sys
+
+from sapwood import _integrations, _released, adapters
 from sapwood._backend import name as backend
+from sapwood._batching.axes import vmap
+from sapwood._batching.stacking import stack, unstack
 from sapwood._declare.dataclass import dataclass, field
 from sapwood._declare.model import register_model
 from sapwood._declare.registry import has_instance_dict
+from sapwood._dispatch.jit import jit
+from sapwood._dispatch.pack import Packed, pack
 from sapwood._errors import (
     CheckError,
     DeclarationError,
@@ -23,11 +30,10 @@ from sapwood._errors import (
 from sapwood._explain.check import check
 from sapwood._explain.describe import describe
 from sapwood._explain.diff import diff
-from sapwood._fast.jit import jit
-from sapwood._fast.packing import Packed, pack
-from sapwood._fast.parameters import Parameters
 from sapwood._many.loops import map_parts, sum_parts
-from sapwood._stable import _v1 as _v1  # what pickles refer to
+from sapwood._parameters.parameters import Parameters
+from sapwood._paths.access import annotate, get, paths, update
+from sapwood._stable import _v1 as _v1  # Pickles refer to this.
 
 __all__ = [
     "CheckError",
@@ -62,3 +68,6 @@ __all__ = [
     "update",
     "vmap",
 ]
+
+_integrations.connect()
+_released.publish(_sys.modules[__name__], adapters)

@@ -1,4 +1,4 @@
-"""`python -m sapwood`."""
+"""Python runs this for `python -m sapwood`, the self-check that `_selfcheck` implements."""
 
 import sys
 

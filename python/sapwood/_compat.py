@@ -1,4 +1,7 @@
-"""Everything that differs between the supported JAX versions."""
+"""Hides the differences between the supported versions of JAX.
+
+When a version of JAX is dropped or added, this should be the only module that has to change.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +12,7 @@ import numpy as np
 Tracer = jax.core.Tracer
 
 ARRAY_TYPES: tuple[type, ...] = (jax.Array, Tracer, np.ndarray)
-"""Values with contents. Array references joined JAX after 0.6.2."""
+"""These are the arrays. Array references joined JAX after 0.6.2."""
 if isinstance(getattr(jax, "Ref", None), type):
     ARRAY_TYPES += (jax.Ref,)
 
@@ -42,13 +45,13 @@ def is_node_class(cls: type) -> bool:
         return jax.tree_util.is_tree_node(cls)
     try:
         return is_node(object.__new__(cls))
-    except TypeError:  # abstract
+    except TypeError:  # The class is abstract.
         return False
 
 
 def under_trace() -> bool:
     """Whether a transform is running in this thread."""
-    from jax.extend import core  # too slow to import with the package
+    from jax.extend import core  # It is too slow to import with the package.
 
     state = (
         getattr(core, "get_opaque_trace_state", None) or vars(jax.core)["get_opaque_trace_state"]

@@ -1,4 +1,8 @@
-"""The exceptions, and the few helpers that all messages share."""
+"""The public exceptions, and the few helpers that all messages share.
+
+Each exception also derives from the builtin that a caller would think of catching. A message names
+the class, the field or path, and a fix. Every layer may import this module.
+"""
 
 import difflib
 import reprlib
@@ -8,61 +12,41 @@ from collections.abc import Iterable
 class SapwoodError(Exception):
     """Base of every error that sapwood raises."""
 
-    __module__ = "sapwood"
-
 
 class DeclarationError(SapwoodError, TypeError):
     """A class or function cannot be used in the way that was asked."""
-
-    __module__ = "sapwood"
 
 
 class OptionError(SapwoodError, ValueError):
     """A name or option is unknown, reserved, or contradicts an earlier one."""
 
-    __module__ = "sapwood"
-
 
 class StaticValueError(SapwoodError, TypeError):
     """A static attribute holds a value that cannot safely be static."""
-
-    __module__ = "sapwood"
 
 
 class LeafError(SapwoodError, TypeError):
     """A leaf is of a type that the operation cannot use."""
 
-    __module__ = "sapwood"
-
 
 class PathError(SapwoodError, ValueError, LookupError):
     """A path or pattern is malformed, or matches nothing."""
-
-    __module__ = "sapwood"
 
 
 class StructureError(SapwoodError, ValueError):
     """Trees, shapes or axes do not fit together, or a tree is cyclic or too deep."""
 
-    __module__ = "sapwood"
-
 
 class CheckError(SapwoodError, ValueError):
     """`check` found problems; the message has one line for each."""
-
-    __module__ = "sapwood"
 
 
 class FormatError(SapwoodError, ValueError):
     """Stored data is damaged, or was written by a later release."""
 
-    __module__ = "sapwood"
-
 
 class SapwoodWarning(UserWarning):
     """Something works, but probably not as intended."""
-
-    __module__ = "sapwood"
 
 
 _BRIEF = reprlib.Repr()

@@ -1,4 +1,8 @@
-"""How one step of a path is written."""
+"""Writes the steps of a path, such as `.centre` and `[0]`.
+
+Paths and error messages in every layer are made of these. `_paths/patterns.py` reads them back, so
+each step is written in a form that it can parse.
+"""
 
 import re
 from collections.abc import Iterable
@@ -8,7 +12,7 @@ from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
 
 QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 BARE = rf"""(?:[^\[\]'"]|{QUOTED})+"""
-"""What may stand between a step's brackets."""
+"""This may stand between a step's brackets."""
 
 _NUMERAL = re.compile(r"0|[1-9][0-9]*")
 _READS_AS_ITSELF = re.compile(rf"""(?![\s'"]|\*|-?[0-9]+$|<['"]){BARE}(?<!\s)""")

@@ -220,7 +220,7 @@ def test_flax_serialization(line):
         jax.tree.map(jnp.zeros_like, model), flax.serialization.to_bytes(model)
     )
     assert_same_tree(restored, model)
-    with raises(ValueError, "slope, offset", "other"):
+    with raises(sw.StructureError, "slope, offset", "other"):
         flax.serialization.from_state_dict(line, {"other": 1})
 
 

@@ -1,32 +1,24 @@
-"""Chooses the backend. The layers above see only `core`, and the policy modules beside it."""
+"""Chooses the backend, which does the work of each call: flatten, unflatten and dispatch.
+
+There are two: the native core, built from `csrc/`, and its twin in `pure/`. `interface` is the
+contract that both keep, and `callbacks` is what the native core needs from Python. The layers above
+see only `core`, and never learn which one it is.
+"""
 
 import importlib
 import importlib.util
 import os
-import types
 import warnings
 
-from sapwood._backend import policy
+from sapwood._backend import callbacks
 from sapwood._backend.interface import Backend
 from sapwood._errors import OptionError, SapwoodWarning
 
 _NATIVE = "sapwood._native"
-HOW_TO_BUILD = (
+_ADVICE = (
     "Install a C++17 compiler and reinstall sapwood with SAPWOOD_REQUIRE_NATIVE=1, "
     "which shows the build's errors."
 )
-
-
-def _python() -> Backend:
-    from sapwood._backend import pure
-
-    return pure
-
-
-def _native() -> Backend:
-    module: types.ModuleType = importlib.import_module(_NATIVE)
-    module.configure(policy)
-    return module
 
 
 def _choose() -> tuple[Backend, str | None]:
@@ -34,21 +26,26 @@ def _choose() -> tuple[Backend, str | None]:
     wanted = os.environ.get("SAPWOOD_BACKEND", "").strip().lower()
     if wanted not in ("", "native", "python"):
         raise OptionError(f"SAPWOOD_BACKEND is {wanted!r}. Set it to 'native' or 'python'.")
+    failure = None
     if wanted == "python":
-        return _python(), "SAPWOOD_BACKEND=python is set. Unset it to use the native core."
-    if importlib.util.find_spec(_NATIVE) is None:
-        reason = f"This copy of sapwood was built without its native core. {HOW_TO_BUILD}"
-        if wanted:
-            raise ImportError(f"SAPWOOD_BACKEND=native cannot be met. {reason}")
-        return _python(), reason
-    try:
-        return _native(), None
-    except ImportError as error:
-        reason = f"sapwood's native core is installed, but failed to load: {error}. {HOW_TO_BUILD}"
-        if wanted:
-            raise ImportError(f"SAPWOOD_BACKEND=native cannot be met. {reason}") from error
+        reason = "SAPWOOD_BACKEND=python is set. Unset it to use the native core."
+    elif importlib.util.find_spec(_NATIVE) is None:
+        reason = f"This copy of sapwood was built without its native core. {_ADVICE}"
+    else:
+        try:
+            native = importlib.import_module(_NATIVE)
+            native.configure(callbacks)
+            return native, None
+        except ImportError as error:
+            failure = error
+        reason = f"sapwood's native core is installed, but failed to load: {failure}. {_ADVICE}"
+    if wanted == "native":
+        raise ImportError(f"SAPWOOD_BACKEND=native cannot be met. {reason}") from failure
+    if failure:
         warnings.warn(f"{reason} Using the slower Python backend.", SapwoodWarning, stacklevel=2)
-        return _python(), reason
+    from sapwood._backend.pure import module as twin  # It is not worth importing unless it is used.
+
+    return twin, reason
 
 
 core, why_python = _choose()

@@ -1,93 +1,49 @@
-"""The contract between the policy and a backend. `csrc/` mirrors the numbers."""
+"""The contract that both backends keep. mypy checks the twin against it, and the tests both.
 
-import enum
+A backend is told about a class through `declare`, and gets everything else that it needs from the
+layers above as an argument. The words used here are in the glossary of `docs/architecture.md`.
+"""
+
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Final, NamedTuple, Protocol
 
 import numpy as np
 
-MAX_DEPTH: Final = 200
-"""Levels of nesting that sapwood's own walks accept. Real models have about ten."""
-
-RECORD: Final = "__sapwood_traced__"
-"""The attribute that lists which attributes stay children whatever they now hold.
-
-Only a rebuilt plain instance whose values would be split differently has it. It is pickled with
-the instance, so its name and its form, a tuple of names, are fixed.
-"""
+from sapwood._rules.roles import Role
+from sapwood._rules.scanning import Register
 
 CHILD: Final = object()
-"""Stands in `Aux.values` where the attribute is a child."""
-
-
-class Rule(enum.IntEnum):
-    """Where an attribute goes."""
-
-    FIELD = 0  # a child, unexamined
-    HASHABLE = 1  # static; must be hashable
-    STATIC = 2  # static; lists, dicts and sets by a snapshot, other unhashables by identity
-    DYNAMIC = 3  # a child; new classes in it are registered
-    BY_VALUE = 4
-    BY_VALUE_OR_INT = 5  # as BY_VALUE, but ints are children
-
-
-class Kind(enum.IntEnum):
-    """What a backend may remember about a type for as long as the type lives."""
-
-    ASK = 0  # nothing: someone may yet register it
-    ARRAY = 1
-    NUMBER = 2  # a NumPy scalar
-    NODE = 3
-    IDENTITY = 4  # static, and equal only to itself
-    VALUE = 5  # static, immutable, and compared by C code
-
-
-class Found:
-    """Bits that say what a value and its containers hold. `None` sets no bit."""
-
-    TRACED: Final = 1
-    UNSEEN: Final = 2  # an instance of a class that could be registered, but is not
-    INT: Final = 4
-    OTHER: Final = 8
-
-
-def is_child(rule: Rule, found: int) -> bool:
-    """The split, for the rules that look at the value."""
-    return (
-        bool(found & Found.TRACED)
-        or rule is Rule.DYNAMIC
-        or (rule is Rule.BY_VALUE_OR_INT and found == Found.INT)
-    )
+"""This stands in `Aux.values` where the attribute is a child."""
 
 
 class Layout(Protocol):
-    """The attributes that an instance keeps, in leaf order. One object per attribute set."""
+    """The attributes that an instance keeps, in leaf order. Equal layouts are one object."""
 
-    @property
-    def cls(self) -> type: ...
-    @property
-    def names(self) -> tuple[Any, ...]: ...
-    @property
-    def rules(self) -> tuple[Rule, ...]: ...
-    @property
-    def keys(self) -> tuple[Any, ...]: ...
+    cls: type
+    names: tuple[Any, ...]
+    roles: tuple[Role, ...]
+    keys: tuple[Any, ...]  # These are JAX's key entries, one for each name.
 
 
-class Reading(NamedTuple):
-    """How to get to the layout from `stored`: the filled slots' descriptors, then dict keys."""
+class AttributeOrder(NamedTuple):
+    """Leads from the order in which an instance stores its attributes to the order of a layout."""
 
     layout: Layout
-    positions: tuple[int, ...]  # for each name of the layout, its index in `stored`
-    record: int  # the index of RECORD in `stored`, or -1
+    positions: tuple[int, ...]  # For each name of the layout, this is its place among the stored.
+    traced_names_at: int  # This is the place of TRACED_NAMES, or -1 if the instance has none.
+
+
+FindOrder = Callable[[tuple[Any, ...]], AttributeOrder]
+"""It takes what an instance stores: its filled slots, by name or descriptor, then its keys."""
 
 
 class Aux(Protocol):
     """A node's aux data. Equal ones are the same object."""
 
+    values: tuple[Any, ...]  # For each name of the layout, this is a static value or CHILD.
+
     @property
     def layout(self) -> Layout: ...
-    @property
-    def values(self) -> tuple[Any, ...]: ...
 
 
 class Buffer(NamedTuple):
@@ -100,10 +56,9 @@ class Buffer(NamedTuple):
 
 
 class Plan(Protocol):
-    """One tree structure, and where its leaves go."""
+    """One tree structure, and where its leaves go: into a buffer, or passed on as they are."""
 
-    @property
-    def key(self) -> int: ...
+    key: int  # Equal structures have equal keys.
 
     def leaves(self, tree: Any, /) -> list[Any] | None:
         """The leaves in JAX's order, or None if the structure is another."""
@@ -122,23 +77,21 @@ class Backend(Protocol):
         self,
         cls: type,
         names: tuple[Any, ...],
-        rules: tuple[Rule, ...],
+        roles: tuple[Role, ...],
         keys: tuple[Any, ...],
         slots: tuple[Any, ...],
-        after: Callable[[Any], None] | None,
+        after_rebuild: Callable[[Any], None] | None,
+        reduce_aux: Callable[[Aux], Any],
         /,
     ) -> Layout:
-        """`slots` has a descriptor or None for each name. `after` sees each rebuilt instance."""
+        """`slots` has a descriptor or None for each name. `reduce_aux` pickles an Aux."""
 
-    def declare(
-        self,
-        cls: type,
-        slots: tuple[Any, ...],
-        readings: dict[tuple[Any, ...], Reading],
-        read: Callable[[tuple[Any, ...]], Reading],
-        /,
-    ) -> None:
-        """Start, or start afresh, to handle `cls`. `read` is called when `readings` misses."""
+    def declare(self, cls: type, slots: Any, find_order: FindOrder, register: Register, /) -> None:
+        """Start to handle a class with these slot descriptors, or start afresh.
+
+        The backend may remember what `find_order` gives, until the class is declared again. It
+        calls `register` for each new class that it meets in an attribute of an instance.
+        """
 
     def flatten(self, obj: Any, /) -> tuple[Sequence[Any], Aux]: ...
     def flatten_with_keys(self, obj: Any, /) -> tuple[Sequence[tuple[Any, Any]], Aux]: ...
@@ -148,7 +101,7 @@ class Backend(Protocol):
         """Validate and intern; `values` has a static value or CHILD for each name."""
 
     def validate(self, obj: Any, names: tuple[str, ...], /) -> None:
-        """Raise unless those of the attributes that exist could be static under HASHABLE."""
+        """Raise unless those of the attributes that exist could be static as a STATIC_FIELD."""
 
     def make_plan(
         self,

@@ -1,3 +1,6 @@
-"""Turns classes into pytree nodes."""
+"""Turns users' classes into pytree nodes.
 
-from sapwood._declare import pickling as pickling  # hooks into registration
+`model` and `dataclass` are the two public ways in. Both end in `registry`, which tells JAX, the
+backend and the storage formats about a class. What becomes of each attribute is not decided here,
+but in `_rules`.
+"""

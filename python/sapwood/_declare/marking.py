@@ -1,21 +1,21 @@
-"""Lets a fitting library say, for one instance, what its model fixes and what it varies."""
+"""Lets a fitting library say, for one instance, what its model fixes and what it varies.
 
-from collections.abc import Iterable
+`mark` writes the two things that can overrule the split by value: pins for what is fixed, and
+traced names for what is free. `_rules/split.py` explains both.
+"""
+
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import jax
-
-from sapwood._backend import classes, pins, statics, values
-from sapwood._backend.interface import RECORD, Found, Rule, is_child
 from sapwood._declare import registry
+from sapwood._rules import classes, introspection, split, static_keys
+from sapwood._rules.roles import SPLIT_BY_VALUE, TRACED_NAMES
 
 
 def _can_be_static(value: object) -> bool:
     if type(value) in (float, int):
         return True
-    return not any(map(values.is_array, jax.tree.leaves(value))) and statics.same_static(
-        value, value
-    )
+    return split.can_pin(value) and static_keys.same_static(value, value)
 
 
 def mark(instance: Any, *, fixed: Iterable[str] = (), free: Iterable[str] = ()) -> None:
@@ -29,28 +29,34 @@ def mark(instance: Any, *, fixed: Iterable[str] = (), free: Iterable[str] = ()) 
         fixed: Attributes that stay concrete for as long as they hold their present value, unless
             that holds an array.
         free: Attributes that are traced even if they hold ints.
+
+    Examples:
+        >>> @sw.register_model
+        ... class Halo:
+        ...     def __init__(self, mass, redshift):
+        ...         self.mass, self.redshift = mass, redshift
+        >>> halo = Halo(mass=2, redshift=0.5)
+        >>> sw.adapters.mark(halo, fixed=["redshift"], free=["mass"])
+        >>> sw.paths(halo)
+        ['mass']
     """
-    spec = registry.specs.get(type(instance))
-    if spec is None:
+    registration = classes.registered.get(type(instance))
+    if registration is None:
         return
-    stored = classes.stored_attributes(instance)
+    stored = introspection.stored_attributes(instance)
 
-    def split_by_value(names: Iterable[str]) -> Iterable[tuple[str, int, bool]]:
-        for name in names:
-            rule = spec.roles.of(name).rule if name in stored else None
-            if rule is not None and rule >= Rule.BY_VALUE:
-                found = values.scan(stored[name], True)
-                yield name, found, is_child(rule, found)
+    def split_by_value(names: Iterable[str], as_traced: bool) -> Iterator[str]:
+        for name in filter(stored.__contains__, names):
+            role = registration.rules.role_of(name)
+            if role in SPLIT_BY_VALUE and (
+                split.decide(role, stored[name], registry.register).is_traced == as_traced
+            ):
+                yield name
 
-    pinned = {
-        name: statics.snapshot(stored[name])
-        for name, _, traced in split_by_value(fixed)
-        if traced and _can_be_static(stored[name])
-    }
-    if pinned and type(instance).__weakrefoffset__:
-        pins.pin(instance, pinned)
-    ints = [
-        name for name, found, traced in split_by_value(free) if found == Found.INT and not traced
-    ]
+    to_pin = (name for name in split_by_value(fixed, True) if _can_be_static(stored[name]))
+    pins = {name: static_keys.snapshot(stored[name]) for name in to_pin}
+    if pins and type(instance).__weakrefoffset__:
+        split.pin(instance, pins)
+    ints = [n for n in split_by_value(free, False) if split.is_traced_as_parameter(stored[n])]
     if ints:
-        classes.store(instance, RECORD, (*stored.get(RECORD, ()), *ints))
+        introspection.store(instance, TRACED_NAMES, (*stored.get(TRACED_NAMES, ()), *ints))

@@ -1,167 +1,91 @@
-"""`register_model`: finds the classes that a model is made of, and registers them."""
+"""`register_model`: finds the classes that a model is made of, and registers them.
+
+It works in two stages, so that an error leaves nothing half registered. A survey first walks the
+model, and `options` checks the names that were given. Only then does the registry hear of anything.
+"""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar, overload
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, overload
 
-from sapwood import _compat
-from sapwood._backend import classes, values
-from sapwood._backend.interface import RECORD, Rule
-from sapwood._declare import adapters, hints, registry
-from sapwood._declare.field_roles import is_sapwood_dataclass
-from sapwood._declare.roles import Option, fields_of
-from sapwood._errors import OptionError, brief, listing, nearest
+from sapwood._arguments import as_names
+from sapwood._declare import registry
+from sapwood._declare.options import Request, options_by_class
+from sapwood._errors import OptionError, brief
+from sapwood._rules import adapters, classes, contents, introspection, leaves
+from sapwood._rules.roles import TRACED_NAMES, ClassRules, Option
 
 _Model = TypeVar("_Model")
 _Names = str | Iterable[str]
 _Classes = type | Iterable[type]
-_FIELD_OPTIONS = {Rule.HASHABLE: "static", Rule.FIELD: "dynamic", None: "transient"}
-
-
-def as_names(given: _Names, option: str) -> tuple[str, ...]:
-    """One name or several. A bare string is one name, not its letters."""
-    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
-    if not all(isinstance(name, str) for name in names):
-        raise OptionError(f"{option}= was given {brief(given)}. Pass a string or several.")
-    return names
-
-
-class _Request(NamedTuple):
-    option: Option
-    text: str
-
-    @property
-    def name(self) -> str:
-        return self.text.rpartition(".")[2]
-
-    def concerns(self, cls: type) -> bool:
-        owner = self.text.rpartition(".")[0]
-        return not owner or any(owner in (base.__name__, base.__qualname__) for base in cls.__mro__)
 
 
 class _Survey:
-    """Walks a model without changing anything, so that an error leaves nothing half done."""
+    """Walks a model without changing anything, and notes its classes and their attributes."""
 
-    def __init__(self, requests: list[_Request], opaque: tuple[type, ...]) -> None:
+    def __init__(self, requests: list[Request], opaque: tuple[type, ...]) -> None:
         self.requests, self.opaque = requests, opaque
-        self.attributes: dict[type, set[Any]] = {}  # the classes to register, and what was seen
-        self.verdicts: dict[type, bool] = {}
+        self.attributes: dict[type, set[Any]] = {}  # Its keys are the classes to register.
+        self.rules: dict[type, ClassRules] = {}
 
     def takes(self, cls: type) -> bool:
-        if cls not in self.verdicts:
-            self.verdicts[cls] = cls in registry.specs or (
-                not issubclass(cls, self.opaque)
-                and registry.can_register(cls)
-                and not registry.is_foreign(cls)
-            )
-            if self.verdicts[cls]:
-                self.attributes[cls] = set()
-        return self.verdicts[cls]
+        if cls in self.attributes:
+            return True
+        if cls in classes.registered or (
+            not issubclass(cls, self.opaque)
+            and classes.can_register(cls)
+            and not classes.is_foreign(cls)
+        ):
+            self.attributes[cls] = set()
+        return cls in self.attributes
 
     def walk(self, model: object) -> None:
-        seen: dict[int, object] = {}  # holds each object, so that its id is not reused
+        """A class counts only if it was named. One that is an attribute's value is a setting."""
+        seen: dict[int, object] = {}  # It holds each object, so that its id is not reused.
         pending = [(model, True)]
         while pending:
             item, is_named = pending.pop()
             if isinstance(item, type):
-                if is_named:  # a class that is an attribute's value is only a setting
+                if is_named:
                     self.takes(item)
-            elif (
-                id(item) not in seen and type(item) not in values.ATOMS and type(item) is not float
-            ):
+            elif id(item) not in seen and type(item) not in leaves.ATOMS:
                 seen[id(item)] = item
-                parts, are_named = self.parts(item, is_named)
-                pending += [(part, are_named) for part in parts]
+                inside, are_named = self.look_inside(item, is_named)
+                pending += [(each, are_named) for each in inside]
 
-    def parts(self, item: Any, is_named: bool) -> tuple[Iterable[Any], bool]:
-        items = (
-            item if is_named and type(item) in (set, frozenset) else values.container_items(item)
-        )
-        if items is not None:
+    def look_inside(self, item: Any, is_named: bool) -> tuple[Iterable[Any], bool]:
+        if is_named and type(item) in (set, frozenset):
+            return item, True
+        if (items := contents.container_items(item)) is not None:
             return items, is_named
         if adapter := adapters.for_model_type(type(item)):
             return adapter.parts(item), True
         if self.takes(type(item)):
-            return self.traced_attributes(item), False
-        flat = _compat.flatten_one_level(item)
-        return (flat[0] if flat else ()), False
+            return self.possible_children(item), False
+        return [child for _, child in contents.possible_children(item)], False
 
-    def traced_attributes(self, obj: object) -> Iterator[Any]:
-        cls, stored = type(obj), classes.stored_attributes(obj)
+    def possible_children(self, obj: object) -> list[Any]:
+        """The attributes that could be traced once this call's options apply."""
+        cls, stored = type(obj), introspection.stored_attributes(obj)
         self.attributes[cls].update(stored)
-        skipped = set(stored.get(RECORD, ()))  # placeholders must stay leaves
+        rules = self.rules[cls] = self.rules.get(cls) or classes.rules_of(cls)
+        skipped = set(stored.get(TRACED_NAMES, ()))  # Placeholders must stay leaves.
         skipped |= {r.name for r in self.requests if r.option != "dynamic" and r.concerns(cls)}
-        for name, value in registry.spec_of(cls).possible_children(obj).items():
-            if name not in skipped:
-                yield value
-
-    def options(self) -> dict[type, dict[str, Option]]:
-        """Each class's new options, checked against each other and against its earlier ones."""
-        found: dict[type, dict[str, Option]] = {cls: {} for cls in self.attributes}
-        for request in self.requests:
-            for cls in self.targets(request):
-                earlier = registry.specs[cls].own_options if cls in registry.specs else {}
-                other = (earlier | found[cls]).get(request.name, request.option)
-                if other != request.option:
-                    raise OptionError(
-                        f"{cls.__name__}.{request.name} is named in both {other}= and "
-                        f"{request.option}=. Registration is permanent: keep one, and restart "
-                        "Python if the other came from an earlier call."
-                    )
-                found[cls][request.name] = request.option
-        return found
-
-    def targets(self, request: _Request) -> list[type]:
-        said = f"{request.option}= names {request.text!r}"
-        reached = [cls for cls in self.attributes if request.concerns(cls)]
-        if not reached:
-            names = listing(cls.__name__ for cls in self.attributes) or "none"
-            raise OptionError(
-                f"{said}, but the classes to register are: {names}. Name one of them."
-            )
-        known = {
-            cls: hints.mentioned_names(cls) | self.attributes[cls]
-            for cls in reached
-            if not is_sapwood_dataclass(cls)
-        }
-        targets = [
-            cls for cls in known if request.name in known[cls] or hints.takes_any_attribute(cls)
-        ]
-        declaring = [
-            cls
-            for cls in reached
-            if cls not in known and any(field.name == request.name for field in fields_of(cls))
-        ]
-        for cls in declaring:
-            rule = registry.Spec(cls).roles.of(request.name).rule
-            if _FIELD_OPTIONS[rule] != request.option:
-                raise OptionError(
-                    f"{said}, but the dataclass {cls.__name__} declares that field "
-                    f"{_FIELD_OPTIONS[rule]}. Change it there, or write 'Class.{request.name}'."
-                )
-        if not targets and not declaring:
-            seen = {name for cls in reached for name in self.attributes[cls]}
-            raise OptionError(
-                f"{said}, which is no attribute of {listing(cls.__name__ for cls in reached)}."
-                f"{nearest(request.name, sorted(map(str, seen or set().union(*known.values()))))}"
-                " If it is set from outside, annotate it in the class body."
-            )
-        return targets
+        return [v for name, v in rules.possible_children(obj).items() if name not in skipped]
 
 
-def _opaque_classes(given: _Classes) -> tuple[type, ...]:
-    found = (
-        tuple(given) if isinstance(given, Iterable) and not isinstance(given, type) else (given,)
-    )
-    for cls in found:
+def _opaque_classes(given: Any) -> tuple[type, ...]:
+    is_several = isinstance(given, Iterable) and not isinstance(given, type)
+    opaque: tuple[Any, ...] = tuple(given) if is_several else (given,)
+    for cls in opaque:
         if not isinstance(cls, type):
             raise OptionError(f"opaque= was given {brief(given)}. Pass a class or several.")
-        if cls in registry.specs:
+        if cls in classes.registered:
             raise OptionError(
                 f"opaque= names {cls.__name__}, which is already registered. Registration is "
                 "permanent: name it in the first call that reaches it, and restart Python."
             )
-    return found
+    return opaque
 
 
 @overload
@@ -200,21 +124,29 @@ def register_model(
 
     Raises:
         OptionError: A name is unknown, or contradicts another. Nothing is registered then.
+
+    Examples:
+        >>> class Peak:
+        ...     def __init__(self, height, step, power):
+        ...         self.height, self.step, self.power = height, step, power
+        >>> peak = sw.register_model(Peak(3.0, step=0.1, power=2), static="step")
+        >>> slopes = jax.grad(lambda p: p.height**p.power)(peak)
+        >>> float(slopes.height), slopes.step, slopes.power
+        (6.0, 0.1, 2)
     """
     if model is dataclasses.MISSING:
         return lambda cls: register_model(
             cls, static=static, dynamic=dynamic, transient=transient, opaque=opaque
         )
     given: dict[Option, _Names] = {"static": static, "dynamic": dynamic, "transient": transient}
-    requests = [_Request(how, text) for how in given for text in as_names(given[how], how)]
-    adapters.active()  # may import, which must not happen under the lock
-    with registry.lock:
+    requests = [Request(how, text) for how in given for text in as_names(given[how], how)]
+    with classes.lock:
         survey = _Survey(requests, _opaque_classes(opaque))
         survey.walk(model)
-        options = survey.options()
-        registry.opaque_classes.update(survey.opaque)
+        options = options_by_class(requests, survey.attributes)
+        classes.opaque_classes.update(survey.opaque)
         for cls in options:
-            if spec := registry.register(cls):
-                spec.is_declared_here = True
-                registry.add_options(spec, options[cls])
+            if registration := registry.register(cls):
+                registration.is_declared_here = True
+                registry.add_options(registration, options[cls])
     return model

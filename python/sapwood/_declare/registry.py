@@ -1,141 +1,43 @@
-"""The classes that sapwood has registered. Registration with JAX is global and permanent."""
+"""Registers a class, in this process and in any that loads a pickle of it.
 
-import enum
+`register` lists everything that happens to a new class. Lower layers that may meet one, such as a
+backend in the middle of a flatten, are handed the functions of this module as arguments.
+
+Pickling lives here because each half needs the other: registering a class makes its pickles carry
+its options, and loading such a pickle registers the class.
+"""
+
 import functools
-import types
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 
-from sapwood import _compat
-from sapwood._backend import classes, core, values
-from sapwood._backend.interface import RECORD, Aux, Layout, Reading, Rule
-from sapwood._declare import adapters, cached
-from sapwood._declare.field_roles import FieldRoles, is_sapwood_dataclass
-from sapwood._declare.plain_roles import PlainRoles
-from sapwood._declare.roles import Option, Roles
+from sapwood._backend import core
+from sapwood._backend.interface import CHILD, Aux
+from sapwood._declare import cached_properties, layouts
+from sapwood._declare.special_methods import WrappedMethod
 from sapwood._errors import DeclarationError, type_name
+from sapwood._rules import classes, introspection, split
+from sapwood._rules.classes import Registration, registered
+from sapwood._rules.roles import Option, Role, is_sapwood_dataclass
+from sapwood._stable import stable
+from sapwood._storage import export, flax
 
-_KEPT_READINGS = 512
-
-lock = values.registration_lock
-specs: dict[type, "Spec"] = {}
-opaque_classes: set[type] = set()
-opaque_names: set[str] = set()
-"""Opaque classes of which a pickle gave only the name."""
-observers: list[Callable[["Spec"], None]] = []
-"""Told of each new class: how the modules above this one add pickling, export and the like."""
-
-
-def full_name(cls: Any) -> str:
-    """The same in a script and in the workers that it spawns."""
-    module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__
-    return f"{module}:{cls.__qualname__}"
-
-
-class Spec:
-    """One registered class."""
-
-    aux_reducer: Callable[[Aux], Any]
-
-    def __init__(self, cls: type) -> None:
-        self.cls = cls
-        self.own_options: dict[str, Option] = {}
-        self.is_declared_here = False  # as opposed to met in a pickle, or on first sight
-        self._slots = classes.slot_descriptors(cls)
-        self._readings: dict[tuple[Any, ...], Reading] = {}
-        self._layouts: weakref.WeakValueDictionary[Any, Layout] = weakref.WeakValueDictionary()
-
-    def options(self) -> dict[str, Option]:
-        return inherited_options(self.cls)
-
-    @functools.cached_property
-    def roles(self) -> Roles:
-        if is_sapwood_dataclass(self.cls):
-            return FieldRoles(self.cls)
-        return PlainRoles(self.cls, self.options())
-
-    def reset(self) -> None:
-        vars(self).pop("roles", None)
-        self._readings.clear()
-        core.declare(self.cls, self._slots, self._readings, self._read)
-
-    def layout(self, names: Iterable[Any], rules: Iterable[Rule]) -> Layout:
-        roles, names, rules = self.roles, tuple(names), tuple(rules)
-        shown = tuple(map(roles.public_name, names))
-        identity = (names, rules, shown, roles.after is None)
-        with lock:
-            layout = self._layouts.get(identity)
-            if layout is None:
-                slots = {slot.__name__: slot for slot in self._slots}
-                layout = self._layouts[identity] = core.make_layout(
-                    self.cls,
-                    names,
-                    rules,
-                    tuple(map(_key, shown)),
-                    tuple(map(slots.get, names)),
-                    self._after if roles.after else None,
-                )
-            return layout
-
-    def _after(self, obj: object) -> None:
-        if after := self.roles.after:
-            after(obj)
-
-    def _read(self, stored: tuple[Any, ...]) -> Reading:
-        with lock:
-            position = {_stored_name(name): i for i, name in enumerate(stored)}
-            record = position.pop(RECORD, -1)
-            rules = {n: rule for n in position if (rule := self.roles.of(n).rule) is not None}
-            names = tuple(self.roles.arrange(tuple(rules)))
-            layout = self.layout(names, (rules[name] for name in names))
-            if len(self._readings) >= _KEPT_READINGS:
-                self._readings.clear()
-            reading = Reading(layout, tuple(position[name] for name in names), record)
-            self._readings[stored] = reading
-            return reading
-
-    def kept(self, obj: Any, /) -> dict[Any, Any]:
-        stored = classes.stored_attributes(obj).items()
-        return {
-            n: value for n, value in stored if n != RECORD and self.roles.of(n).rule is not None
-        }
-
-    def possible_children(self, obj: Any, /) -> dict[Any, Any]:
-        return {name: value for name, value in self.kept(obj).items() if self.may_be_child(name)}
-
-    def may_be_child(self, name: Any, /) -> bool:
-        return self.roles.of(name).rule not in (None, Rule.HASHABLE, Rule.STATIC)
-
-    def reduce_aux(self, aux: Aux, /) -> Any:
-        return Spec.aux_reducer(aux)
-
-
-def _stored_name(name: object) -> object:
-    return name.__name__ if isinstance(name, types.MemberDescriptorType) else name
-
-
-def _key(name: object) -> object:
-    return jax.tree_util.GetAttrKey(name) if isinstance(name, str) else jax.tree_util.DictKey(name)
-
-
-def spec_of(cls: type) -> Spec:
-    """The class's spec, or the one that it would get. Registers nothing."""
-    return specs.get(cls) or Spec(cls)
-
-
-def inherited_options(cls: type) -> dict[str, Option]:
-    found: dict[str, Option] = {}
-    for base in reversed(cls.__mro__):
-        if base in specs:
-            found |= specs[base].own_options
-    return found
+_KEPT_ORDERS = 512
 
 
 def has_instance_dict(cls: type) -> bool:
-    """Whether instances of `cls` have a `__dict__`, from the class or any of its bases."""
+    """Whether instances of `cls` have a `__dict__`, from the class or any of its bases.
+
+    Examples:
+        >>> class Compact:
+        ...     __slots__ = ("mass",)
+        >>> class Roomy(Compact):
+        ...     pass
+        >>> sw.has_instance_dict(Compact), sw.has_instance_dict(Roomy)
+        (False, True)
+    """
     if not isinstance(cls, type):
         raise DeclarationError(
             f"has_instance_dict takes a class, but was given a {type_name(cls)}. Pass type(value)."
@@ -143,80 +45,133 @@ def has_instance_dict(cls: type) -> bool:
     return core.has_instance_dict(cls)
 
 
-def is_opaque(cls: type) -> bool:
-    return cls not in specs and any(
-        base in opaque_classes or full_name(base) in opaque_names for base in cls.__mro__
-    )
-
-
-def why_not_registrable(cls: type) -> str | None:
-    """Leaf types are ruled out here, so that flatten needs no guard against them."""
-    if classes.is_library_class(cls):
-        return "it belongs to the standard library, NumPy, JAX or sapwood"
-    if issubclass(cls, (enum.Enum, values.Interned, jax.Array, _compat.Tracer)):
-        return "it is a leaf type"
-    if classes.has_c_state(cls):
-        return "it keeps state in C, which a rebuild would lose"
-    if not (core.has_instance_dict(cls) or is_sapwood_dataclass(cls)):
-        return "it has only __slots__; declare it with sapwood.dataclass(slots=True)"
-    if is_opaque(cls):
-        return "it was named in opaque="
-    if adapters.for_model_type(cls):
-        return "it is left to its own library"
-    return None
-
-
-def can_register(cls: type) -> bool:
-    return why_not_registrable(cls) is None
-
-
-def is_foreign(cls: type) -> bool:
-    """Whether someone else has registered the class."""
-    with lock:
-        return cls not in specs and _compat.is_node_class(cls)
-
-
-def register(cls: type) -> Spec | None:
-    """The class's spec, made if need be; None if someone else has registered the class."""
-    with lock:
-        if cls in specs or is_foreign(cls):
-            return specs.get(cls)
-        spec = Spec(cls)
-        cached.guard(cls)
-        # JAX first: once the backend knows the class, it hands JAX its instances as nodes.
+def register(cls: type) -> Registration | None:
+    """Make the class a node, unless it is one. The result is None if someone else made it one."""
+    with classes.lock:
+        if cls in registered or classes.is_foreign(cls):
+            return registered.get(cls)
+        cached_properties.guard(cls)
+        # JAX comes first, since once the backend knows the class, it hands JAX its instances.
         jax.tree_util.register_pytree_with_keys(
             cls, core.flatten_with_keys, core.unflatten, core.flatten
         )
-        specs[cls] = values.declared[cls] = spec
-        spec.reset()
-        for observer in observers:
-            observer(spec)
-        return spec
+        registered[cls] = Registration(cls)
+        _declare_to_backend(cls)
+        if not is_sapwood_dataclass(cls):  # A dataclass registers itself when it is imported.
+            _Reduce.install(cls)
+        export.add_class(cls, load_aux)
+        if (
+            cls.__module__ != "sapwood"
+        ):  # Importing sapwood declares `Packed`, and must patch nothing.
+            flax.catch_up()
+        return registered[cls]
 
 
-def family(cls: type) -> list[type]:
-    """The class and all that derive from it."""
-    found = [cls]
-    for member in found:
-        children: list[type] = type.__subclasses__(member)
-        found += [child for child in children if child not in found]
-    return found
+def _declare_to_backend(cls: type) -> None:
+    # Each declaration gets a new cache, so that no thread can add a stale answer to it.
+    cache = functools.lru_cache(_KEPT_ORDERS)
+    find_order = cache(functools.partial(layouts.find_order, cls, _reduce_aux))
+    core.declare(cls, registered[cls].slots, find_order, register)
 
 
 def reset_family(cls: type) -> None:
-    with lock:
-        for member in family(cls):
-            if member in specs:
-                specs[member].reset()
+    """Work the rules out afresh for the class and its subclasses, whose options have changed."""
+    with classes.lock:
+        for member in filter(registered.__contains__, introspection.family(cls)):
+            registered[member].forget_rules()
+            _declare_to_backend(member)
 
 
-def add_options(spec: Spec, options: Mapping[str, Option]) -> None:
-    with lock:
-        if not options.items() <= spec.own_options.items():
-            spec.own_options |= options
-            reset_family(spec.cls)
+def add_options(registration: Registration, options: Mapping[str, Option]) -> None:
+    with classes.lock:
+        if not options.items() <= registration.own_options.items():
+            registration.own_options |= options
+            reset_family(registration.cls)
 
 
-values.Newcomers.can_register = can_register
-values.Newcomers.register = register
-values.Newcomers.is_opaque = is_opaque
+def _pickled_options(cls: type) -> dict[str, Any]:
+    """What another process must know to split the class as this one does. This form is stored."""
+    opaque = {*map(introspection.full_name, tuple(classes.opaque_classes)), *classes.opaque_names}
+    entries = {"options": classes.inherited_options(cls), "opaque": sorted(opaque)}
+    return {name: value for name, value in entries.items() if value}
+
+
+def _is_worker() -> bool:
+    import multiprocessing  # It is too slow to import with the package.
+
+    return multiprocessing.parent_process() is not None
+
+
+def _adopt(cls: type, pickled: Mapping[str, Any]) -> None:
+    """Register a class that a pickle names, if that is possible.
+
+    A program's own `register_model` outranks the options in a file that it opens. A worker takes
+    them all the same, since its parent may have added them after the class was defined.
+    """
+    with classes.lock:
+        if cls not in registered and (is_sapwood_dataclass(cls) or classes.can_register(cls)):
+            register(cls)
+        registration = registered.get(cls)
+        if registration and pickled and (not registration.is_declared_here or _is_worker()):
+            classes.opaque_names.update(pickled.get("opaque", ()))
+            add_options(registration, pickled.get("options", {}) | classes.inherited_options(cls))
+
+
+class _Reduce(WrappedMethod):
+    """Wraps whatever an instance would have pickled as in a call of `_load_instance`."""
+
+    name = "__reduce_ex__"
+
+    def __call__(self, obj: Any, /, *args: Any) -> Any:
+        cls = type(obj)
+        reduced = self.following(obj, cls)(*args)
+        needs_wrapping = cls in registered and not is_sapwood_dataclass(cls)
+        if not needs_wrapping or isinstance(reduced, str) or reduced[0] is _load_instance:
+            return reduced
+        wrapped = (cls, _pickled_options(cls), split.pins_by_id.get(id(obj), {}), *reduced[:2])
+        return _load_instance, wrapped, *reduced[2:]
+
+    def __reduce__(self) -> Any:
+        return _load_reduce_hook, (self.owner, _pickled_options(self.owner), self.own)
+
+
+@stable("instance")
+def _load_instance(
+    cls: type, pickled: Mapping[str, Any], pins: dict[Any, Any], make: Callable[..., Any], args: Any
+) -> Any:
+    _adopt(cls, pickled)
+    obj = make(*args)
+    if pins:
+        split.pin(obj, pins)
+    return obj
+
+
+@stable("reduce_hook")
+def _load_reduce_hook(cls: type, pickled: Mapping[str, Any], own: Any) -> _Reduce:
+    """This runs when cloudpickle carries the class itself, even with no instance."""
+    _adopt(cls, pickled)
+    return _Reduce(cls, own)
+
+
+def _reduce_aux(aux: Aux) -> Any:
+    cls, names = aux.layout.cls, aux.layout.names
+    statics = {n: value for n, value in zip(names, aux.values, strict=True) if value is not CHILD}
+    return load_aux, (cls, _pickled_options(cls), names, statics)
+
+
+@stable("aux")
+def load_aux(
+    cls: type, pickled: Mapping[str, Any], names: Iterable[Any], statics: Mapping[Any, Any]
+) -> Aux:
+    """The aux data for a stored split, which rebuilds whole even if the class has since changed."""
+    _adopt(cls, pickled)
+    if cls not in registered:
+        reason = classes.why_not_registrable(cls) or "another library has registered it"
+        raise DeclarationError(
+            f"A stored treedef needs sapwood to register {cls.__name__}, but {reason}. "
+            "Load the treedef before that happens."
+        )
+    names, role_of = tuple(names), classes.rules_of(cls).role_of
+    roles = tuple(Role.STATIC if role is Role.TRANSIENT else role for role in map(role_of, names))
+    layout = layouts.layout_for(cls, names, roles, _reduce_aux)
+    return core.make_aux(layout, tuple(statics.get(name, CHILD) for name in names))

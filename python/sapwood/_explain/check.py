@@ -1,122 +1,113 @@
-"""`check`: tries the laws on every node of a tree, on copies."""
+"""`check`: looks at every place in a tree for what would make a transform fail or go wrong.
+
+It finds what one flatten cannot see, such as a part that stands at two paths, or a static function
+that holds a parameter. Nodes that other code registered are tried by `laws`. The tree is not
+touched.
+"""
 
 import itertools
 from typing import Any
 
 import numpy as np
 
-from sapwood._address.compare import abstract, show
-from sapwood._address.parts import Part
-from sapwood._backend import captures, classes, values
-from sapwood._declare import registry
 from sapwood._errors import CheckError, SapwoodError, StructureError, type_name
 from sapwood._explain.laws import Copies, Trial, first_line
-
-
-def leaf_problem(value: object) -> str | None:
-    """Why JAX will refuse a leaf, if it will."""
-    if abstract(value) is not None:
-        return None
-    cls = type(value)
-    if cls is int:
-        return f"{value} is too large for JAX's ints. Use a float, or make it static."
-    if registry.can_register(cls):
-        return (
-            f"{cls.__name__} is not registered, so JAX sees one opaque leaf. "
-            f"Call sapwood.register_model({cls.__name__})."
-        )
-    if classes.is_library_class(cls):
-        return f"{show(value)} ({cls.__name__}) is not a JAX type. Make it static, or use numbers."
-    return f"{cls.__name__} is not a JAX type, nor a node: {registry.why_not_registrable(cls)}."
+from sapwood._paths.cursor import Cursor
+from sapwood._rules import closures, contents, introspection
+from sapwood._rules.leaves import is_array
+from sapwood._rules.wording import leaf_problem
 
 
 def _is_mutable(value: object) -> bool:
     params = getattr(value, "__dataclass_params__", None)
     is_frozen = (params and params.frozen) or isinstance(value, tuple)
-    return not is_frozen and (
-        isinstance(value, dict | list) or bool(classes.stored_attributes(value))
-    )
+    has_contents = isinstance(value, dict | list) or introspection.stored_attributes(value)
+    return not is_frozen and bool(has_contents)
 
 
 class _Checker:
     def __init__(self) -> None:
         self.problems: list[str] = []
-        self.seen: dict[int, tuple[Part, Copies]] = {}
-        self.traced: dict[int, Part] = {}
-        self.static: list[Part] = []
+        self.seen: dict[int, tuple[Cursor, Copies]] = {}
+        self.traced: dict[int, Cursor] = {}
+        self.static: list[Cursor] = []
 
-    def report(self, part: Part, problem: str) -> None:
-        self.problems.append(f"{part.label}: {problem}")
+    def report(self, cursor: Cursor, problem: str) -> None:
+        self.problems.append(f"{cursor.label}: {problem}")
 
-    def visit(self, part: Part) -> Copies:
-        value = part.value
+    def visit(self, cursor: Cursor) -> Copies:
+        value = cursor.value
         try:
-            is_leaf = part.inner is None
+            is_leaf = cursor.inner is None
         except StructureError:
             raise
         except Exception as error:
             known = isinstance(error, SapwoodError)
             failure = f"{type_name(value)} cannot be flattened ({first_line(error)})."
-            self.report(part, str(error) if known else failure)
-            return Copies(classes.shallow_copy(value), object())
+            self.report(cursor, str(error) if known else failure)
+            return Copies(introspection.shallow_copy(value), object())
         if is_leaf:
-            self.note_traced(part)
+            self.note_traced(cursor)
             if problem := leaf_problem(value):
-                self.report(part, problem)
+                self.report(cursor, problem)
             return Copies(value.copy() if isinstance(value, np.ndarray) else value, object())
         if id(value) in self.seen and _is_mutable(value):
             first, copies = self.seen[id(value)]
             if first.leaves():
                 self.report(
-                    part,
+                    cursor,
                     f"this {type_name(value)} is also at {first.label}, and a rebuild would untie "
                     "them. Keep it in one place, copy it, or use Parameters(tied=...).",
                 )
             return copies
-        self.static += [each for each in part.inner or () if each.is_static]
-        copies = self.rebuild(part, list(map(self.visit, part.children)))
-        self.seen[id(value)] = part, copies
+        self.static += [each for each in cursor.inner or () if each.is_static]
+        copies = self.rebuild(cursor, list(map(self.visit, cursor.children)))
+        self.seen[id(value)] = cursor, copies
         return copies
 
-    def note_traced(self, leaf: Part) -> None:
-        if values.is_array(leaf.value):
+    def note_traced(self, leaf: Cursor) -> None:
+        if is_array(leaf.value):
             self.traced[id(leaf.value)] = leaf
         for above in itertools.islice(leaf.lineage(), 1, None):
             if id(above.value) in self.traced:
                 break
-            if type(above.value) is not tuple:  # equal constants are one tuple
+            if type(above.value) is not tuple:  # Python makes one tuple of equal constants.
                 self.traced[id(above.value)] = above
 
     def look_into_static_values(self) -> None:
         """Flatten refuses only what one instance can see. Here the whole tree is known."""
-        for part in self.static:
+        for cursor in self.static:
             # Unrelated floats are often one object, so they count only within one instance.
-            siblings = part.parent.children if part.parent and callable(part.value) else ()
+            siblings = cursor.parent.children if cursor.parent and callable(cursor.value) else ()
             floats = {id(each.value): each for each in siblings if type(each.value) is float}
-            held = map(id, captures.reachable([part.value]))
-            if found := next(
-                filter(None, (self.traced.get(n) or floats.get(n) for n in held)), None
-            ):
+            held = map(id, closures.reachable([cursor.value]))
+            culprits = filter(None, (self.traced.get(n) or floats.get(n) for n in held))
+            if culprit := next(culprits, None):
                 self.report(
-                    part,
-                    f"it is static, but holds {found.label}, and would go on reading the original "
-                    "after a transform. Pass that as an argument, or use jax.tree_util.Partial.",
+                    cursor,
+                    f"it is static, but holds {culprit.label}, and would go on reading the "
+                    "original after a transform. Pass that as an argument, or use "
+                    "jax.tree_util.Partial.",
                 )
 
-    def rebuild(self, part: Part, below: list[Copies]) -> Copies:
-        if part.value is None:
+    def rebuild(self, cursor: Cursor, below: list[Copies]) -> Copies:
+        if cursor.value is None:
             return Copies(None, None)
-        is_namedtuple = isinstance(part.value, tuple) and type(part.value) is not tuple
-        if not part.is_ours and (values.container_items(part.value) is None or is_namedtuple):
-            trial = Trial(part, below)
+        is_namedtuple = isinstance(cursor.value, tuple) and type(cursor.value) is not tuple
+        if not cursor.is_registered and (not contents.is_container(cursor.value) or is_namedtuple):
+            trial = Trial(cursor, below)
             for problem in trial.problems():
-                self.report(part, problem)
+                self.report(cursor, problem)
             return trial.result
         try:
-            return Copies(*(part.with_children([each[side] for each in below]) for side in (0, 1)))
-        except Exception as error:  # from a `__post_init__` that runs again
-            self.report(part, f"{type_name(part.value)} cannot be rebuilt ({first_line(error)}).")
-            return Copies(classes.shallow_copy(part.value), object())
+            return Copies(
+                *(cursor.with_children([each[side] for each in below]) for side in (0, 1))
+            )
+        except Exception as error:  # It comes from a `__post_init__` that runs again.
+            self.report(
+                cursor, f"{type_name(cursor.value)} cannot be rebuilt ({first_line(error)})."
+            )
+            return Copies(introspection.shallow_copy(cursor.value), object())
 
 
 def check(tree: Any) -> None:
@@ -126,10 +117,17 @@ def check(tree: Any) -> None:
 
     Raises:
         CheckError: With one line for each problem, giving its path and the fix.
+
+    Examples:
+        >>> sw.check({"mass": 2.0})
+        >>> sw.check({"mass": "2.0"})
+        Traceback (most recent call last):
+        sapwood.CheckError: Found 1 problem:
+          mass: '2.0' (str) is not a JAX type. Make it static, or use numbers.
     """
     checker = _Checker()
     try:
-        checker.visit(Part(tree))
+        checker.visit(Cursor(tree))
         checker.look_into_static_values()
     except StructureError as error:
         checker.problems.append(str(error))

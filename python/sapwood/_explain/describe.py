@@ -1,4 +1,8 @@
-"""`describe`: a table of what is traced, static and transient."""
+"""`describe`: a table of what is traced, static and transient in a tree, and why.
+
+The roles come from a real flatten, through cursors, and the reasons from the same rules that made
+the split. This module only lays them out, as text and as HTML.
+"""
 
 import collections
 import html
@@ -7,12 +11,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from sapwood import _steps
-from sapwood._address.compare import abstract, show
-from sapwood._address.parts import Part
-from sapwood._backend import classes, values
-from sapwood._backend.interface import RECORD, Rule, is_child
-from sapwood._declare import registry
 from sapwood._errors import type_name
+from sapwood._paths.cursor import Cursor
+from sapwood._rules import classes, introspection, split
+from sapwood._rules.contents import is_container
+from sapwood._rules.leaves import is_array, is_scalar, jax_type
+from sapwood._rules.roles import Role
+from sapwood._rules.wording import show
 
 _MOST_ROWS = 60
 _WIDEST_CELL = 56
@@ -65,79 +70,78 @@ class Description:
         )
 
 
-def _why(part: Part) -> str:
-    """Why the nearest class above the part gave it its role."""
-    member = next(p for p in part.lineage() if not p.parent or not _is_container(p.parent.value))
+def _why(cursor: Cursor) -> str:
+    """Why the nearest class above this place made it traced or static."""
+    member = next(p for p in cursor.lineage() if not p.parent or not is_container(p.parent.value))
     owner = member.parent
     if owner is None:
-        return "leaf" if part.inner is None else ""
-    if not owner.is_ours:
+        return "leaf" if cursor.inner is None else ""
+    if not owner.is_registered:
         return f"set by {type_name(owner.value)}'s own registration"
     name = owner.aux.layout.names[(owner.inner or []).index(member)]
-    rule, why = registry.specs[type(owner.value)].roles.of(name)
-    if why or rule is None:
-        return why
-    if name in classes.stored_attributes(owner.value).get(RECORD, ()):
-        return "was traced before a rebuild"
-    if member.is_static:
-        is_pinned = is_child(rule, values.scan(member.value, False))
-        return "fixed by the model" if is_pinned else f"holds {_article(member.value)}"
-    if not is_child(Rule.BY_VALUE, values.scan(member.value, False)):
-        return "int given for a float parameter"
-    return f"holds {_article(part.value)}"
-
-
-def _is_container(value: object) -> bool:
-    return values.container_items(value) is not None
+    return split.explain(owner.value, name, _article(cursor.value))
 
 
 def _article(value: object) -> str:
-    name = "array" if values.is_array(value) else type_name(value)
+    name = "array" if is_array(value) else type_name(value)
     return "None" if value is None else f"{'an' if name[0].lower() in 'aeiou' else 'a'} {name}"
 
 
-def _row(part: Part) -> _Row:
-    path, value = part.path or "(root)", part.value
-    if part.is_static:
-        return _Row(path, "static", show(value), _why(part))
-    if part.inner is not None:
-        is_foreign = not (part.is_ours or value is None or _is_container(value))
+def _row(cursor: Cursor) -> _Row:
+    path, value = cursor.path or "(root)", cursor.value
+    if cursor.is_static:
+        return _Row(path, "static", show(value), _why(cursor))
+    if cursor.inner is not None:
+        is_foreign = not (cursor.is_registered or value is None or is_container(value))
         shown = "None" if value is None else type_name(value)
         return _Row(path, "node", shown, "registered by other code" if is_foreign else "")
-    aval = abstract(value)
+    aval = jax_type(value)
     if aval is None:
-        is_new = registry.can_register(type(value))
+        is_new = classes.can_register(type(value))
         return _Row(path, "opaque", show(value), "not registered" if is_new else "not a JAX type")
     shown = f"{aval.dtype}{list(aval.shape)}{' weak' if aval.weak_type else ''}"
-    is_host_number = isinstance(value, int) or values.is_number(value)
-    return _Row(path, "traced", f"{shown} = {show(value)}" if is_host_number else shown, _why(part))
+    return _Row(
+        path, "traced", f"{shown} = {show(value)}" if is_scalar(value) else shown, _why(cursor)
+    )
 
 
-def _transient_rows(part: Part) -> Iterator[_Row]:
-    if part.is_ours and not part.is_static:
-        roles = registry.specs[type(part.value)].roles
-        for name, value in classes.stored_attributes(part.value).items():
-            if name != RECORD and (role := roles.of(name)).rule is None:
-                path = (part.path + _steps.step(name).text).removeprefix(".")
-                yield _Row(path, "transient", show(value), role.why)
+def _transient_rows(cursor: Cursor) -> Iterator[_Row]:
+    if cursor.is_registered and not cursor.is_static:
+        rules = classes.rules_of(type(cursor.value))
+        for name, value in introspection.stored_attributes(cursor.value).items():
+            role, why = rules.explain(name)
+            if role is Role.TRANSIENT:
+                path = (cursor.path + _steps.step(name).text).removeprefix(".")
+                yield _Row(path, "transient", show(value), why)
 
 
 def describe(tree: Any) -> Description:
     """A table of each path: whether it is traced, static or transient, and why, with totals.
 
     It reads no array, so it never waits for a device. Long tables are cut short.
+
+    Examples:
+        >>> class Peak:
+        ...     def __init__(self, height, power):
+        ...         self.height, self.power = height, power
+        >>> sw.describe(sw.register_model(Peak(2.0, power=2)))
+        path    role    value                 why
+        (root)  node    Peak
+        height  traced  float32[] weak = 2.0  holds a float
+        power   static  2                     holds an int
+        1 traced (1 numbers, 4 bytes), 1 static, 0 transient
     """
     rows: list[_Row] = []
     count: collections.Counter[str] = collections.Counter()
-    for part in Part(tree).walk():
-        if not part.is_static and part.inner and _is_container(part.value):
-            continue  # its items' paths show it
-        transient = list(_transient_rows(part))
+    for cursor in Cursor(tree).walk():
+        if not cursor.is_static and cursor.inner and is_container(cursor.value):
+            continue  # The paths of its items show it.
+        transient = list(_transient_rows(cursor))
         if len(rows) < _MOST_ROWS:
-            rows += [_row(part), *transient]
-        count.update(rows=1 + len(transient), transient=len(transient), static=part.is_static)
-        if not part.is_static and part.inner is None:
-            aval = abstract(part.value)
+            rows += [_row(cursor), *transient]
+        count.update(rows=1 + len(transient), transient=len(transient), static=cursor.is_static)
+        if not cursor.is_static and cursor.inner is None:
+            aval = jax_type(cursor.value)
             size = math.prod(aval.shape) if aval is not None else 0
             nbytes = size * aval.dtype.itemsize if size else 0
             count.update(["opaque" if aval is None else "traced"], numbers=size, bytes=nbytes)

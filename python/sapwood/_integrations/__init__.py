@@ -1,12 +1,13 @@
-"""Joins registration up with other libraries, none of which it imports."""
+"""The adapters that ship with sapwood, for other people's fitting libraries.
 
-from sapwood._declare import adapters, registry
-from sapwood._fast import packing
-from sapwood._integrations import autofit, export, flax
+`connect` is the one place where they are put to work, through the same door as a user's own. None
+of them imports its library: each lies idle until the user has.
+"""
 
-adapters.awaiting_import["autofit"] = autofit.AutofitAdapter
-adapters.awaiting_import["autoarray"] = autofit.AutoarrayAdapter
+from sapwood._integrations import autofit
+from sapwood._rules.adapters import register_adapter
 
-export.on_registration(registry.specs[packing.Packed])
-registry.observers += [export.on_registration, flax.catch_up]
-packing.observers.append(flax.catch_up)
+
+def connect() -> None:
+    register_adapter(autofit.AutofitAdapter())
+    register_adapter(autofit.AutoarrayAdapter())

@@ -1,4 +1,8 @@
-"""All that sapwood knows of PyAutoFit, and of the packages built on it."""
+"""All that sapwood knows of PyAutoFit, and of the packages built on it.
+
+An autofit `Model` describes a class and its priors, and builds an instance for each sample. The
+adapter finds the classes in a model, and marks on each instance which values the model fixes.
+"""
 
 import contextlib
 import functools
@@ -10,12 +14,12 @@ from typing import Any
 
 import jax
 
-from sapwood._declare import registry
-from sapwood._declare.adapters import Adapter
 from sapwood._declare.marking import mark
 from sapwood._errors import SapwoodWarning
+from sapwood._rules import classes
+from sapwood._rules.adapters import Adapter
 
-_THEIR_RECORDS = {
+_THEIR_REGISTRIES = {
     "autofit.jax.pytrees": "_REGISTERED_INSTANCE_CLASSES",
     "autoarray.abstract_ndarray": "_pytree_registered_classes",
 }
@@ -27,23 +31,28 @@ def _load(module: str, name: str) -> Any:
 
 
 class AutofitAdapter(Adapter):
-    _serial_names = ("id",)  # autofit copies the model's id to the instance, whatever its class
+    _awaited_package = "autofit"
+    _serial_names = ("id",)  # autofit copies the model's id to the instance, whatever its class.
 
     def __init__(self) -> None:
-        self.af: Any = importlib.import_module("autofit")
-        self.constant = _load("autofit.mapper.prior.constant", "Constant")
-        self.model_object = _load("autofit.mapper.model_object", "ModelObject")
-        self.model_types = (self.af.AbstractPriorModel, self.af.Prior, self.af.TuplePrior)
         self.warned: set[type] = set()
         self.is_watching = False
-        # Cached, because `isinstance` is slow on autofit's classes.
-        self.kind: Callable[..., str] = functools.lru_cache(256)(self._kind)
+        # This is cached, because `isinstance` is slow on autofit's classes.
+        self.source_type: Callable[..., str] = functools.lru_cache(256)(self._source_type)
+
+    @functools.cached_property
+    def af(self) -> Any:
+        return sys.modules["autofit"]
+
+    @functools.cached_property
+    def model_types(self) -> tuple[type, ...]:  # type: ignore[override]
+        return self.af.AbstractPriorModel, self.af.Prior, self.af.TuplePrior
 
     def parts(self, model: Any) -> Iterable[Any]:
         self.watch_instances()
-        found = list(self.walk(model, set()))
-        self.warn_if_late({part if isinstance(part, type) else type(part) for part in found})
-        return found
+        parts = list(self.walk(model, set()))
+        self.warn_if_late({part if isinstance(part, type) else type(part) for part in parts})
+        return parts
 
     def walk(self, model: Any, seen: set[int]) -> Iterator[Any]:
         if id(model) in seen or not isinstance(model, self.af.Model | self.af.Collection):
@@ -57,8 +66,9 @@ class AutofitAdapter(Adapter):
 
     def fresh_attributes(self, cls: type) -> Mapping[str, Callable[[], Any]]:
         fresh: dict[str, Callable[[], Any]] = {}
+        model_object = _load("autofit.mapper.model_object", "ModelObject")
         # A ModelInstance takes its Collection's id, which is the same for every instance.
-        if issubclass(cls, self.model_object) and not issubclass(cls, self.af.ModelInstance):
+        if issubclass(cls, model_object) and not issubclass(cls, self.af.ModelInstance):
             fresh["id"] = cls.next_id  # type: ignore[attr-defined]
         if counter := getattr(cls, "_pytree_token_counter", None):
             fresh["pytree_token"] = counter.__next__
@@ -66,12 +76,12 @@ class AutofitAdapter(Adapter):
 
     def warn_if_late(self, reached: set[type]) -> None:
         theirs = {self.af.ModelInstance}
-        for module, record in _THEIR_RECORDS.items():
-            theirs.update(getattr(sys.modules.get(module), record, ()))
+        for module, name in _THEIR_REGISTRIES.items():
+            theirs.update(getattr(sys.modules.get(module), name, ()))
         late = {
             cls
             for cls in (reached & theirs) - self.warned
-            if not hasattr(cls, "instance_flatten") and registry.is_foreign(cls)
+            if not hasattr(cls, "instance_flatten") and classes.is_foreign(cls)
         }
         if late:
             self.warned |= late
@@ -99,34 +109,35 @@ class AutofitAdapter(Adapter):
         @functools.wraps(build)
         def instance_for_arguments(model: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
             instance = build(model, arguments, *args, **kwargs)
-            if type(instance) in registry.specs and hasattr(instance, "__dict__"):
+            if type(instance) in classes.registered and hasattr(instance, "__dict__"):
                 self.mark_instance(model, arguments, instance)
             return instance
 
         return instance_for_arguments
 
-    def _kind(self, cls: type) -> str:
-        kinds = {
+    def _source_type(self, cls: type) -> str:
+        """What an attribute of a model is: a prior, a constant, a further model and so on."""
+        by_name = {
             "prior": self.af.Prior,
             "tuple": self.af.TuplePrior,
-            "constant": self.constant,
+            "constant": _load("autofit.mapper.prior.constant", "Constant"),
             "part": (self.af.Model, self.af.Collection),
             "compound": self.af.AbstractPriorModel,
         }
-        return next((name for name, bases in kinds.items() if issubclass(cls, bases)), "fixed")
+        return next((name for name, bases in by_name.items() if issubclass(cls, bases)), "fixed")
 
     def mark_instance(self, model: Any, arguments: Mapping[Any, Any], instance: Any) -> None:
-        """Runs for every sample of a search, so it passes over what the split gets right anyway."""
+        """This runs for every sample, so it passes over what the split gets right anyway."""
         stored, sources, fixed, free = vars(instance), vars(model), [], []
         for name in sources.keys() & stored.keys():
             source, value = sources[name], stored[name]
-            kind = self.kind(type(source))
-            if kind in ("prior", "compound", "tuple") and _may_be_ints(value):
+            source_type = self.source_type(type(source))
+            if source_type in ("prior", "compound", "tuple") and _may_be_ints(value):
                 free.append(name)
             if name != "id" and type(value) not in _SETTINGS and self.is_fixed(source, value):
                 fixed.append(name)
-        if fixed and isinstance(model, self.af.Model):  # it might store one argument as another
-            priors = (s for s in sources.values() if self.kind(type(s)) == "prior")
+        if fixed and isinstance(model, self.af.Model):  # It might store one argument as another.
+            priors = (s for s in sources.values() if self.source_type(type(s)) == "prior")
             given = {id(arguments.get(prior)) for prior in priors}
             fixed = [name for name in fixed if id(stored[name]) not in given]
         if fixed or free:
@@ -134,12 +145,12 @@ class AutofitAdapter(Adapter):
 
     def is_fixed(self, source: Any, value: Any) -> bool:
         """Whether the instance holds the model's own constant, not something made from it."""
-        kind = self.kind(type(source))
-        if kind != "tuple":
-            return value is source or (kind == "constant" and value is source.value)
+        source_type = self.source_type(type(source))
+        if source_type != "tuple":
+            return value is source or (source_type == "constant" and value is source.value)
         members = vars(source).values()
         if type(value) is not tuple or any(
-            self.kind(type(m)) in ("prior", "compound") for m in members
+            self.source_type(type(m)) in ("prior", "compound") for m in members
         ):
             return False
         return all(any(self.is_fixed(member, item) for member in members) for item in value)
@@ -152,11 +163,14 @@ def _may_be_ints(value: Any) -> bool:
 class AutoarrayAdapter(Adapter):
     """autoarray's arrays get autoarray's own flattening, which its later code relies on."""
 
-    def __init__(self) -> None:
-        self.model_types = (_load("autoarray.abstract_ndarray", "AbstractNDArray"),)
+    _awaited_package = "autoarray"
+
+    @functools.cached_property
+    def model_types(self) -> tuple[type, ...]:  # type: ignore[override]
+        return (_load("autoarray.abstract_ndarray", "AbstractNDArray"),)
 
     def parts(self, model: Any) -> Iterable[Any]:
         cls = type(model)
-        with contextlib.suppress(ValueError):  # autoarray came first
+        with contextlib.suppress(ValueError):  # autoarray may have come first.
             jax.tree_util.register_pytree_node(cls, cls.instance_flatten, cls.instance_unflatten)
         return ()

@@ -21,9 +21,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from sapwood._address import rows
-from sapwood._backend import values
-from sapwood._backend.interface import Kind
+from sapwood._batching import rows
+from sapwood._by_id import forget_with
+from sapwood._rules.leaves import is_host_scalar
 
 LARGEST_TABLE = 1 << 22
 """Numbers, over all the parts. A larger result is computed by JAX, not kept as a constant."""
@@ -37,7 +37,6 @@ Such a number is usually a date or a frequency, from which a nearly equal one is
 _GO_BETWEENS = ("abc", "functools", "numpy")
 """These packages examine a value on their caller's behalf."""
 
-_PYTHON_NUMBERS = (float, int, bool, complex)
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
 _COMPARISONS = ("lt", "le", "eq", "ne", "gt", "ge")
@@ -47,10 +46,8 @@ _CONVERSIONS = ("int", "float", "complex", "index", "array")
 
 
 def is_host_number(value: object) -> bool:
-    """Whether the value is a plain number or NumPy array. A subclass may mean more, as a unit."""
-    cls = type(value)
-    is_numpy_scalar = isinstance(value, np.generic) and values.kind_of(value) is Kind.NUMBER
-    return cls in _PYTHON_NUMBERS or cls is np.ndarray or is_numpy_scalar
+    """Whether the value is a host scalar, or exactly a NumPy array."""
+    return is_host_scalar(value) or type(value) is np.ndarray
 
 
 def type_key(number: Any) -> object:
@@ -137,7 +134,7 @@ class HostTracers:
         tracer = rows.gather(table, self.index)
         base: type = type(tracer)
         tracer.__class__ = _with_host_arithmetic(base)
-        _entries[id(tracer)] = _Entry(column, self, values.forget_with(tracer, _entries))
+        _entries[id(tracer)] = _Entry(column, self, forget_with(tracer, _entries))
         return tracer
 
     def compute(self, operation: Callable[..., Any], operands: Sequence[Any]) -> Any:

@@ -19,19 +19,20 @@ from typing import Any, NamedTuple
 import jax
 
 from sapwood import _compat, _steps
-from sapwood._address import patterns, stacking
-from sapwood._address.compare import abstract, show
-from sapwood._address.parts import Part
-from sapwood._backend import classes, core, pins, statics, values
+from sapwood._backend import core
 from sapwood._backend.interface import CHILD
-from sapwood._declare import adapters, registry
+from sapwood._batching import stacking
 from sapwood._errors import LeafError, OptionError, SapwoodError, type_name
-from sapwood._explain.check import leaf_problem
 from sapwood._many import host_columns
 from sapwood._many.host_columns import HostColumn
+from sapwood._paths import patterns
+from sapwood._paths.cursor import Cursor
+from sapwood._rules import adapters, classes, introspection, split, static_keys
+from sapwood._rules.leaves import NON_FLOAT_ATOMS, jax_type
+from sapwood._rules.wording import leaf_problem, show
 
 _DEEPEST = 60
-"""Levels. Parts that differ further down, as cyclic ones do for ever, get the plain loop."""
+"""Parts that differ below this level, as cyclic ones do for ever, get the plain loop."""
 
 
 class DeviceColumn(NamedTuple):
@@ -42,8 +43,8 @@ Column = DeviceColumn | HostColumn
 """The numbers that the parts of a kind hold in one place."""
 
 
-class _Step(NamedTuple):
-    """Makes one value of the stand-in, from values that earlier steps made."""
+class _Instruction(NamedTuple):
+    """Makes one value of the stand-in, from values that earlier instructions made."""
 
     make: Callable[..., Any]
     inputs: Sequence[int]
@@ -52,14 +53,14 @@ class _Step(NamedTuple):
 class Kind(NamedTuple):
     members: Sequence[int]  # Their positions among all the parts, in ascending order.
     columns: Sequence[Column]
-    steps: Sequence[_Step | None]  # None takes the next column's value.
+    instructions: Sequence[_Instruction | None]  # None takes the next column's value.
 
     def stand_in(self, row: Iterable[Any]) -> Any:
         """A part like the members, with one value in the place of each column."""
         remaining = iter(row)
         made: list[Any] = []
-        for step in self.steps:
-            made.append(step.make(*[made[i] for i in step.inputs]) if step else next(remaining))
+        for each in self.instructions:
+            made.append(each.make(*[made[i] for i in each.inputs]) if each else next(remaining))
         return made[-1]
 
 
@@ -89,7 +90,7 @@ def sort(parts: Sequence[Any], members: Sequence[int], vary: Sequence[str]) -> I
         except _Unlike as unlike:
             pending += reversed(grouped(group, unlike.keys))
         else:
-            yield Kind(group, walk.columns, walk.steps)
+            yield Kind(group, walk.columns, walk.instructions)
 
 
 def _require_equal(keys: Iterable[Any]) -> None:
@@ -101,7 +102,7 @@ def _require_equal(keys: Iterable[Any]) -> None:
 def _static_key(value: object) -> Hashable:
     """Equal for values that a compiled function could not tell apart; at worst, the identity."""
     try:
-        return statics.static_key(value, False, object, "")
+        return static_keys.static_key(value, False, object, "")
     except SapwoodError:
         return id(value)
 
@@ -113,30 +114,30 @@ def _is_mappable(value: object) -> bool:
 class _Walk:
     """One try at finding a group of parts to be one kind.
 
-    Each method takes the values at one place, and the first part's `Part` there. It returns the
-    number of the step that makes the stand-in's value for that place, or raises `_Unlike`.
+    Each method takes the values at one place, and the first part's `Cursor` there. It returns the
+    number of the instruction that makes the stand-in's value for that place, or raises `_Unlike`.
     """
 
     def __init__(self, first: Any, vary: Sequence[str]) -> None:
-        self.root = Part(first)
+        self.root = Cursor(first)
         self.varied = {p for each in vary for p in patterns.search(self.root, patterns.parse(each))}
         self.columns: list[Column] = []
-        self.steps: list[_Step | None] = []
+        self.instructions: list[_Instruction | None] = []
         # What each part holds twice is one object in the stand-in too. Keeping the values here
         # stops their ids from being reused.
         self.visited: dict[Hashable, tuple[int, Sequence[Any]]] = {}
 
-    def add(self, step: _Step | None) -> int:
-        self.steps.append(step)
-        return len(self.steps) - 1
+    def add(self, instruction: _Instruction | None) -> int:
+        self.instructions.append(instruction)
+        return len(self.instructions) - 1
 
     def constant(self, value: Any) -> int:
-        return self.add(_Step(lambda: value, ()))
+        return self.add(_Instruction(lambda: value, ()))
 
-    def is_varied(self, place: Part) -> bool:
+    def is_varied(self, place: Cursor) -> bool:
         return not self.varied.isdisjoint(place.lineage())
 
-    def visit(self, held: Sequence[Any], place: Part) -> int:
+    def visit(self, held: Sequence[Any], place: Cursor) -> int:
         if all(map(operator.is_, held, itertools.repeat(held[0]))):
             return self.constant(held[0])
         key = place.is_static, self.is_varied(place), *map(id, held)
@@ -144,7 +145,7 @@ class _Walk:
             self.visited[key] = self.visit_distinct(held, place), held
         return self.visited[key][0]
 
-    def visit_distinct(self, held: Sequence[Any], place: Part) -> int:
+    def visit_distinct(self, held: Sequence[Any], place: Cursor) -> int:
         one_of_each_type = stacking.one_of_each_type(held)
         if all(map(_is_mappable, one_of_each_type)):
             return self.numbers(held, place, one_of_each_type)
@@ -161,7 +162,7 @@ class _Walk:
             can_open = False  # A transient attribute is not bound by the rules for pytrees.
         return self.node(held, place) if can_open else self.opaque(held, place)
 
-    def numbers(self, held: Sequence[Any], place: Part, one_of_each_type: Iterable[Any]) -> int:
+    def numbers(self, held: Sequence[Any], place: Cursor, one_of_each_type: Iterable[Any]) -> int:
         is_on_host = all(map(host_columns.is_host_number, one_of_each_type))
         # A bool is a switch, and a static int a size or an index, which `fn` is likely to need.
         settings = (bool, int) if place.is_static else (bool,)
@@ -181,9 +182,9 @@ class _Walk:
             self.columns.append(DeviceColumn(held))
         return self.add(None)
 
-    def opaque(self, held: Sequence[Any], place: Part) -> int:
+    def opaque(self, held: Sequence[Any], place: Cursor) -> int:
         """Values that can be neither traced nor opened must be the same."""
-        if not place.is_static and registry.can_register(type(held[0])):
+        if not place.is_static and classes.can_register(type(held[0])):
             raise LeafError(f"Cannot see inside {place.label} of a part: {leaf_problem(held[0])}")
         keys = list(map(_static_key, held))
         if place in self.varied and len(set(keys)) > 1:
@@ -195,16 +196,16 @@ class _Walk:
         _require_equal(keys)
         return self.constant(held[0])
 
-    def node(self, held: Sequence[Any], place: Part) -> int:
-        if place.is_ours:
+    def node(self, held: Sequence[Any], place: Cursor) -> int:
+        if place.is_registered:
             return self.registered(held, place)
         cls = type(held[0])
-        if dataclasses.is_dataclass(cls) and not classes.has_c_state(cls):
-            by_name = {part.step.name: part for part in place.inner or ()}
+        if dataclasses.is_dataclass(cls) and not introspection.has_c_state(cls):
+            by_name = {each.step.name: each for each in place.inner or ()}
             return self.attributes(held, place, by_name, {})
         return (self.container if _compat.is_node(held[0]) else self.opaque)(held, place)
 
-    def container(self, held: Sequence[Any], place: Part) -> int:
+    def container(self, held: Sequence[Any], place: Cursor) -> int:
         """A node that only JAX knows how to open: a tuple, a dict, or another library's."""
         opened: list[Any] = list(map(_compat.flatten_one_level, held))
         children = [tuple(each[0]) for each in opened]
@@ -214,37 +215,40 @@ class _Walk:
         if type(held[0]) not in (tuple, list, dict):
             _require_equal([_static_key(each[1]) for each in opened])
         inputs = list(map(self.visit, zip(*children, strict=True), place.inner or ()))
-        return self.add(_Step(lambda *made: place.with_children(made), inputs))
+        return self.add(_Instruction(lambda *made: place.with_children(made), inputs))
 
-    def registered(self, held: Sequence[Any], place: Part) -> int:
+    def registered(self, held: Sequence[Any], place: Cursor) -> int:
         auxes = [core.flatten(each)[1] for each in held]
-        roles = {aux: (aux.layout, *(value is CHILD for value in aux.values)) for aux in set(auxes)}
-        _require_equal(map(roles.__getitem__, auxes))
+        splits = {
+            aux: (aux.layout, *(value is CHILD for value in aux.values)) for aux in set(auxes)
+        }
+        _require_equal(map(splits.__getitem__, auxes))
         by_name = dict(zip(auxes[0].layout.names, place.inner or (), strict=True))
-        fresh = registry.specs[type(held[0])].roles.fresh
+        fresh = classes.rules_of(type(held[0])).fresh
         built = self.attributes(held, place, by_name, fresh)
         is_static = [value is not CHILD for value in auxes[0].values]
         static_names = list(itertools.compress(by_name, is_static))
-        return self.add(_Step(functools.partial(_keep_static, static_names), [built]))
+        return self.add(_Instruction(functools.partial(_keep_static, static_names), [built]))
 
     def attributes(
-        self, held: Sequence[Any], place: Part, by_name: dict[Any, Part], fresh: Any
+        self, held: Sequence[Any], place: Cursor, by_name: dict[Any, Cursor], fresh: Any
     ) -> int:
         """Objects that are copied attribute by attribute. Those not in `by_name` are transient."""
-        stored = classes.stored_attributes_of_each(held)
-        _require_equal(map(tuple, stored))
         cls, inputs = type(held[0]), {}
+        slots, descriptor = introspection.slot_descriptors(cls), introspection.dict_descriptor(cls)
+        stored = [introspection.read_attributes(each, slots, descriptor) for each in held]
+        _require_equal(map(tuple, stored))
         for name, value in stored[0].items():
             if name in fresh:
-                inputs[name] = self.add(_Step(fresh[name], ()))
+                inputs[name] = self.add(_Instruction(fresh[name], ()))
             else:
-                below = by_name.get(name) or Part(value, _steps.step(name), place, is_static=True)
+                below = by_name.get(name) or Cursor(value, _steps.step(name), place, is_static=True)
                 inputs[name] = self.visit([each[name] for each in stored], below)
 
         def build(*made: Any) -> Any:
-            return classes.build(cls, dict(zip(inputs, made, strict=True)))
+            return introspection.build(cls, dict(zip(inputs, made, strict=True)))
 
-        return self.add(_Step(build, list(inputs.values())))
+        return self.add(_Instruction(build, list(inputs.values())))
 
 
 def _traced_type(value: Any) -> Hashable:
@@ -252,7 +256,7 @@ def _traced_type(value: Any) -> Hashable:
     if host_columns.would_be_rounded(value):  # It is a number of an enclosing call's stand-in.
         return id(value)
     if isinstance(value, jax.Array) or host_columns.survives_tracing(value):
-        return abstract(value)  # type: ignore[no-any-return]
+        return jax_type(value)  # type: ignore[no-any-return]
     return None
 
 
@@ -262,8 +266,8 @@ def _keep_static(names: Sequence[Any], instance: Any) -> Any:
     If `fn` flattens the stand-in, it then gets the loop's leaves, or an error that splits the kind.
     """
     if names and type(instance).__weakrefoffset__:
-        stored = classes.stored_attributes(instance)
-        pinned = {name: stored[name] for name in names if type(stored[name]) not in values.ATOMS}
+        stored = introspection.stored_attributes(instance)
+        pinned = {name: stored[name] for name in names if type(stored[name]) not in NON_FLOAT_ATOMS}
         if pinned:
-            pins.pin(instance, pinned)
+            split.pin(instance, pinned)
     return instance

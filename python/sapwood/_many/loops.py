@@ -1,15 +1,19 @@
-"""The public functions. They check their arguments, and see every part through to a result."""
+"""The public `map_parts` and `sum_parts`.
+
+They check their arguments, have the parts sorted into kinds, and see every kind through to a
+result. A kind that cannot be traced as one is split, and its pieces join the queue.
+"""
 
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from sapwood._address import patterns
-from sapwood._address.parts import Part
-from sapwood._declare.model import as_names
+from sapwood._arguments import as_names
 from sapwood._errors import OptionError, PathError, SapwoodWarning, StructureError, brief, type_name
 from sapwood._many import kinds, results, tracing
+from sapwood._paths import patterns
+from sapwood._paths.cursor import Cursor
 
 _Part = TypeVar("_Part")
 
@@ -34,9 +38,9 @@ def map_parts(
             traced inside `fn`.
         batch_size: The most parts to compute at once, to bound memory.
 
-    Example:
+    Examples:
         >>> lines = [{"flux": 1.0, "width": 2.0}, {"flux": 3.0, "width": 4.0}]
-        >>> sapwood.map_parts(lambda line: line["flux"] / line["width"], lines).tolist()
+        >>> sw.map_parts(lambda line: line["flux"] / line["width"], lines).tolist()
         [0.5, 0.75]
     """
     outcomes = _run(fn, _listed(parts, "map_parts"), vary, batch_size, is_sum=False)
@@ -59,9 +63,9 @@ def sum_parts(
 
     It works as `map_parts` does, and takes the same arguments.
 
-    Example:
+    Examples:
         >>> lines = [{"flux": 1.0, "width": 2.0}, {"flux": 3.0, "width": 4.0}]
-        >>> sapwood.sum_parts(lambda line: line["flux"] / line["width"], lines)
+        >>> sw.sum_parts(lambda line: line["flux"] / line["width"], lines)
         1.25
     """
     outcomes = _run(fn, _listed(parts, "sum_parts"), vary, batch_size, is_sum=True)
@@ -97,10 +101,10 @@ def _checked_batch_size(batch_size: Any) -> int | None:
 
 def _require_match(pattern: str, examples: Sequence[Any]) -> None:
     tokens = patterns.parse(pattern)
-    if not any(patterns.search(Part(example), tokens) for example in examples):
+    if not any(patterns.search(Cursor(example), tokens) for example in examples):
         raise PathError(
             f"vary= names a path that no part has. Paths start inside a part: in part 0 "
-            f"({type_name(examples[0])}), {patterns.no_match(Part(examples[0]), pattern)}"
+            f"({type_name(examples[0])}), {patterns.no_match(Cursor(examples[0]), pattern)}"
         )
 
 
@@ -141,5 +145,5 @@ def _last_first(some_kinds: Iterable[kinds.Kind]) -> list[kinds.Kind]:
 
 
 def _combine(outcomes: Sequence[results.Outcome], combine_leaf: Callable[..., Any]) -> Any:
-    treedef = outcomes[0].layout.treedef
+    treedef = outcomes[0].form.treedef
     return treedef.unflatten([combine_leaf(outcomes, n) for n in range(treedef.num_leaves)])

@@ -1,4 +1,8 @@
-"""Checks that the results of all the parts are alike, and stacks or adds them."""
+"""Checks that the results of all the parts are alike, and stacks or adds them.
+
+Each kind of part gives one `Outcome`. `loops` compares each with the first, and at the end has this
+module put them together, leaf by leaf, in the order of the parts.
+"""
 
 import functools
 import operator
@@ -9,11 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sapwood._address import compare, parts, rows, stacking
+from sapwood._batching import rows
 from sapwood._errors import LeafError, StructureError, type_name
+from sapwood._explain.diff import structural_summary
+from sapwood._paths.cursor import leaves_and_treedef
+from sapwood._rules.leaves import can_stack
 
 
-class Layout(NamedTuple):
+class Form(NamedTuple):
     """All that must be the same in every part's result."""
 
     treedef: Any
@@ -28,26 +35,26 @@ class Outcome(NamedTuple):
     """The results of some parts. Each leaf, known by its number, is in one of the two dicts."""
 
     members: Sequence[int]
-    layout: Layout
+    form: Form
     separate: dict[int, Sequence[Any]]  # One value for each member.
     together: dict[int, Any]  # A row for each member, or for a sum, the total of those rows.
 
 
-def open_result(result: Any, member: int) -> tuple[list[Any], Layout]:
-    leaves, treedef = parts.flatten(result)
+def open_result(result: Any, member: int) -> tuple[list[Any], Form]:
+    leaves, treedef = leaves_and_treedef(result)
     for leaf in leaves:
-        if not isinstance(leaf.value, stacking.STACKABLE):
+        if not can_stack(leaf.value):
             raise LeafError(
                 f"The result for part {member} holds a {type_name(leaf.value)} at {leaf.label}, "
                 "not a number or an array. Return its numbers, or pass its class to register_model."
             )
     shapes = [np.shape(leaf.value) for leaf in leaves]
-    return [leaf.value for leaf in leaves], Layout(treedef, shapes, [leaf.path for leaf in leaves])
+    return [leaf.value for leaf in leaves], Form(treedef, shapes, [leaf.path for leaf in leaves])
 
 
 def of_one_part(result: Any, member: int) -> Outcome:
-    leaves, layout = open_result(result, member)
-    return Outcome([member], layout, {number: [leaf] for number, leaf in enumerate(leaves)}, {})
+    leaves, form = open_result(result, member)
+    return Outcome([member], form, {number: [leaf] for number, leaf in enumerate(leaves)}, {})
 
 
 def require_alike(first: Outcome, other: Outcome, all_parts: Sequence[Any]) -> None:
@@ -55,11 +62,11 @@ def require_alike(first: Outcome, other: Outcome, all_parts: Sequence[Any]) -> N
         f"part {each.members[0]} ({type_name(all_parts[each.members[0]])})"
         for each in (first, other)
     )
-    left, right = first.layout, other.layout
+    left, right = first.form, other.form
     if left.treedef != right.treedef:
         raise StructureError(
             f"The results for {one} and {two} differ in structure. Return the same structure for "
-            f"every part:{compare.structural_summary(left.example(), right.example())}"
+            f"every part:{structural_summary(left.example(), right.example())}"
         )
     for path, shape, other_shape in zip(left.paths, left.shapes, right.shapes, strict=True):
         if shape != other_shape:

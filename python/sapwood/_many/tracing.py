@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sapwood._address import rows
+from sapwood._batching import rows
 from sapwood._errors import SapwoodWarning
 from sapwood._many import host_columns, results
 from sapwood._many.host_columns import HostColumn, HostTracers
@@ -56,7 +56,7 @@ def _trace(
     is_sum: bool,
 ) -> results.Outcome:
     count = len(kind.members)
-    layouts: list[results.Layout] = []
+    forms: list[results.Form] = []
     on_host: dict[int, Sequence[Any]] = {}  # These leaves of the result never needed JAX.
 
     def for_one_part(index: Any, traced: Sequence[Any]) -> dict[int, Any]:
@@ -66,10 +66,10 @@ def _trace(
                 tracers.tracer_for(column) if isinstance(column, HostColumn) else next(remaining)
                 for column in kind.columns
             ]
-            leaves, layout = results.open_result(fn(kind.stand_in(row)), kind.members[0])
+            leaves, form = results.open_result(fn(kind.stand_in(row)), kind.members[0])
         finally:
             tracers.index = None
-        layouts.append(layout)
+        forms.append(form)
         for number, leaf in enumerate(leaves):
             if column := tracers.column_of(leaf):
                 on_host[number] = column.values
@@ -94,7 +94,7 @@ def _trace(
             on_device = _sum_in_batches(traced_once, inputs, batch_size)
         else:
             on_device = jax.lax.map(lambda row: traced_once(*row), inputs, batch_size=batch_size)
-    return results.Outcome(kind.members, layouts[0], on_host, on_device)
+    return results.Outcome(kind.members, forms[0], on_host, on_device)
 
 
 def _totals(blocks: dict[int, Any]) -> dict[int, Any]:

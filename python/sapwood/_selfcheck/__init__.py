@@ -1,1 +1,4 @@
-"""A short real job, for a machine whose set-up is in doubt."""
+"""`python -m sapwood`: a short real job, for a machine whose set-up is in doubt.
+
+`trials` uses the public API as a user would, and `cli` reports the outcome.
+"""

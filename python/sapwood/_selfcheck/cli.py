@@ -1,4 +1,7 @@
-"""The command line and the report of `python -m sapwood`."""
+"""The command line and the report of `python -m sapwood`.
+
+The report is built as a dict, which `--json` prints as it is, and `_lines` lays out for people.
+"""
 
 import argparse
 import collections
@@ -23,13 +26,13 @@ def _version(package: str) -> str:
 
 def _unmet(required: Sequence[str], devices: Sequence[Any]) -> Iterator[str]:
     platforms = sorted({device.platform for device in devices})
-    found = " and ".join(platforms) or "no device"
+    available = " and ".join(platforms) or "no device"
     for need in dict.fromkeys(required):
         if need == "native" and _backend.why_python:
             yield f"The native core is required. {_backend.why_python}"
         elif need != "native" and need not in platforms:
             yield (
-                f"A {need.upper()} is required, but JAX found {found}. "
+                f"A {need.upper()} is required, but JAX found {available}. "
                 f"Install JAX's {'cuda' if need == 'gpu' else 'tpu'} extra, and check the driver "
                 "and JAX_PLATFORMS."
             )
@@ -61,21 +64,26 @@ def report(required: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def _lines(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    yield "versions", ", ".join(f"{name} {version}" for name, version in found["versions"].items())
-    yield "backend", ". ".join(filter(None, (found["backend"], found["backend_note"])))
-    kinds = collections.Counter(f"{each['kind']} ({each['platform']})" for each in found["devices"])
+def _lines(findings: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield (
+        "versions",
+        ", ".join(f"{name} {version}" for name, version in findings["versions"].items()),
+    )
+    yield "backend", ". ".join(filter(None, (findings["backend"], findings["backend_note"])))
+    kinds = collections.Counter(
+        f"{each['kind']} ({each['platform']})" for each in findings["devices"]
+    )
     yield "devices", ", ".join(f"{count} x {kind}" for kind, count in kinds.items()) or "none"
-    yield "x64", "on" if found["x64"] else "off"
-    yield from found["checks"].items()
-    if times := found["dispatch_us"]:
+    yield "x64", "on" if findings["x64"] else "off"
+    yield from findings["checks"].items()
+    if times := findings["dispatch_us"]:
         plain, packed = times["jax.jit"], times["sapwood.jit"]
         yield (
             "dispatch",
             f"81 floats: {plain} us with jax.jit, {packed} us packed ({plain / packed:.1f}x)",
         )
-    yield from (("PROBLEM", problem) for problem in found["problems"])
-    yield "result", "ok" if found["ok"] else "FAILED"
+    yield from (("PROBLEM", problem) for problem in findings["problems"])
+    yield "result", "ok" if findings["ok"] else "FAILED"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -95,7 +103,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         help="fail unless this is in use; may be repeated",
     )
     options = parser.parse_args(arguments)
-    found = report(options.require)
-    text = "\n".join(f"{label:10}{value}" for label, value in _lines(found))
-    print(json.dumps(found) if options.json else text)
-    return 0 if found["ok"] else 1
+    findings = report(options.require)
+    text = "\n".join(f"{label:10}{value}" for label, value in _lines(findings))
+    print(json.dumps(findings) if options.json else text)
+    return 0 if findings["ok"] else 1

@@ -1,4 +1,7 @@
-"""Runs transforms on this process's devices, and compares the results with NumPy's."""
+"""Runs transforms on this process's devices, and compares the results with NumPy's.
+
+Each trial uses a small spectrum, declared in both of the ways that a user can declare a class.
+"""
 
 import functools
 import timeit
@@ -12,12 +15,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import sapwood as sw
 
 _PEAKS = 27
-Outcome = tuple[Any, Any]
+Comparison = tuple[Any, Any]
 """What JAX gave, and what it should have."""
 
 
 class Peak:
-    __module__ = "__main__"  # it stands for a user's class: our own are never registered
+    __module__ = "__main__"  # It stands for a user's class, since our own are never registered.
 
     def __init__(self, height: Any, centre: Any, width: Any, power: int) -> None:
         self.height, self.centre, self.width, self.power = height, centre, width, power
@@ -47,34 +50,34 @@ def _total(model: Spectrum, x: Any) -> Any:
     return model(x).sum()
 
 
-def _jit() -> Outcome:
+def _jit() -> Comparison:
     compiled = jax.jit(_total)
-    found = [compiled(_spectrum(), jax.device_put(_grid(), at)) for at in jax.local_devices()]
-    return found, [_total(_spectrum(), _grid())] * len(found)
+    actual = [compiled(_spectrum(), jax.device_put(_grid(), at)) for at in jax.local_devices()]
+    return actual, [_total(_spectrum(), _grid())] * len(actual)
 
 
-def _grad() -> Outcome:
+def _grad() -> Comparison:
     slopes = jax.jit(jax.grad(_total))(_spectrum(), _grid())
     return [p.height for p in slopes.peaks], [p.shape(_grid()).sum() for p in _spectrum().peaks]
 
 
-def _vmap() -> Outcome:
+def _vmap() -> Comparison:
     models = [_spectrum(scale) for scale in (1.0, 2.0, 3.0)]
-    found = jax.jit(sw.vmap(_total, [0, None]))(sw.stack(models), _grid())
-    return found, [_total(model, _grid()) for model in models]
+    actual = jax.jit(sw.vmap(_total, [0, None]))(sw.stack(models), _grid())
+    return actual, [_total(model, _grid()) for model in models]
 
 
-def _packing() -> Outcome:
+def _packing() -> Comparison:
     model, x, parameters = _spectrum(), _grid(), sw.Parameters(_spectrum())
-    found = [
+    actual = [
         sw.jit(_total)(model, x),
         jax.jit(lambda packed: _total(packed.unpack(), x))(sw.pack(model)),
         jax.jit(lambda vector: _total(parameters.unravel(vector), x))(parameters.ravel()),
     ]
-    return found, [_total(model, x)] * 3
+    return actual, [_total(model, x)] * 3
 
 
-def _sharding() -> Outcome:
+def _sharding() -> Comparison:
     mesh = Mesh(np.array(jax.local_devices()), ("pixels",))
     everywhere = sw.annotate(_spectrum(), {"**": NamedSharding(mesh, PartitionSpec())})
     model = jax.device_put(_spectrum(), everywhere)
@@ -82,7 +85,7 @@ def _sharding() -> Outcome:
     return sw.jit(Spectrum.__call__)(model, x), _spectrum()(_grid())
 
 
-TRIALS: dict[str, Callable[[], Outcome]] = {
+TRIALS: dict[str, Callable[[], Comparison]] = {
     "jit": _jit,
     "grad": _grad,
     "vmap": _vmap,
@@ -91,15 +94,15 @@ TRIALS: dict[str, Callable[[], Outcome]] = {
 }
 
 
-def verdict(trial: Callable[[], Outcome]) -> str:
+def verdict(trial: Callable[[], Comparison]) -> str:
     """The word `ok`, or what went wrong."""
     try:
-        found, expected = (np.asarray(jax.device_get(side), float) for side in trial())
-    except Exception as error:  # the report must reach the log whatever the device does
+        actual, expected = (np.asarray(jax.device_get(side), float) for side in trial())
+    except Exception as error:  # The report must reach the log, whatever the device does.
         return f"failed: {type(error).__name__}: {error}"
-    if found.shape == expected.shape and np.allclose(found, expected, rtol=1e-4, atol=0):
+    if actual.shape == expected.shape and np.allclose(actual, expected, rtol=1e-4, atol=0):
         return "ok"
-    return f"wrong: got {found.ravel()[:4]}, but NumPy gives {expected.ravel()[:4]}"
+    return f"wrong: got {actual.ravel()[:4]}, but NumPy gives {expected.ravel()[:4]}"
 
 
 def dispatch_times() -> dict[str, float]:
@@ -111,9 +114,8 @@ def dispatch_times() -> dict[str, float]:
 
     calls = {"jax.jit": jax.jit(_total), "sapwood.jit": sw.jit(_total)}
     best = dict.fromkeys(calls, float("inf"))
-    for _ in range(8):  # the first round compiles
+    for _ in range(8):  # The first round compiles.
         for name, fn in calls.items():
-            best[name] = min(
-                best[name], timeit.timeit(functools.partial(finish, fn), number=20) / 20
-            )
+            seconds = timeit.timeit(functools.partial(finish, fn), number=20) / 20
+            best[name] = min(best[name], seconds)
     return {name: round(seconds * 1e6, 1) for name, seconds in best.items()}

@@ -1,25 +1,6 @@
-"""The Python twin of `csrc/`."""
+"""The twin: the Python backend, which runs where the native core could not be built.
 
-from sapwood._backend.pure.nodes import (
-    declare,
-    flatten,
-    flatten_with_keys,
-    has_instance_dict,
-    unflatten,
-)
-from sapwood._backend.pure.plan import Caller, dispatch, make_plan
-from sapwood._backend.pure.statics import make_aux, make_layout, validate
-
-__all__ = [
-    "Caller",
-    "declare",
-    "dispatch",
-    "flatten",
-    "flatten_with_keys",
-    "has_instance_dict",
-    "make_aux",
-    "make_layout",
-    "make_plan",
-    "unflatten",
-    "validate",
-]
+Each module does the job of the file of the same name in `csrc/`, with the same names inside.
+`module` is what the rest of sapwood sees. Where the core repeats a rule in C++, the twin simply
+calls the rule. Its hot paths are written for speed, and so avoid calls where they can.
+"""

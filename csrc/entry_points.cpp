@@ -1,0 +1,89 @@
+#include "entry_points.h"
+
+#include "boundary.h"
+#include "children.h"
+#include "descent.h"
+#include "flatten.h"
+#include "types.h"
+#include "unflatten.h"
+
+namespace sapwood {
+namespace {
+
+NB_NOINLINE void restore_budget() noexcept {
+  nb::error_scope pending;
+  PyObject* result = at_boundary([] { return callbacks.call("restore_budget"); });
+  result ? Py_DECREF(result) : PyErr_Clear();  // The pending error matters more.
+}
+
+nb::object keyed_children(const Aux& aux, nb::handle children) {
+  Refs<> pairs;
+  size_t index = 0;
+  for (const Layout::Attribute& attribute : aux.layout->attributes) {
+    if (aux.value(index++) != callbacks.child.ptr()) continue;
+    nb::object child = nb::borrow(items_of(children)[pairs.size()]);
+    pairs.push_back(make_pair(nb::borrow(attribute.key), std::move(child)).ptr());
+  }
+  return make_children(pairs.begin(), pairs.size());
+}
+
+NB_NOINLINE NodeClass* await_node_class(PyObject* obj) {
+  callbacks.call("await_registration");
+  NodeClass* node_class = find_node_class(Py_TYPE(obj));
+  if (!node_class) callbacks.raise("undeclared_error", nb::handle(obj));
+  return node_class;
+}
+
+NB_NOINLINE nb::object flatten_in_full(NodeClass& node_class, PyObject* obj, AuxRef& aux) {
+  Flattened flat;
+  flatten(node_class, obj, flat);
+  aux = std::move(flat.aux);
+  return make_children(flat.children.begin(), flat.children.size());
+}
+
+template <bool kWithKeys>
+PyObject* flatten_entry(PyObject*, PyObject* obj) {
+  PyObject* result = at_boundary([&] {
+    watch_descent(obj);
+    NodeClass* node_class = find_node_class(Py_TYPE(obj));
+    if (NB_UNLIKELY(!node_class)) node_class = await_node_class(obj);
+    FastFlattened flat;
+    nb::object children = try_flatten_fast(*node_class, obj, flat)
+                              ? make_children(flat.children, flat.child_count)
+                              : flatten_in_full(*node_class, obj, flat.aux);
+    if (kWithKeys) children = keyed_children(*flat.aux.aux, children);
+    return make_pair(std::move(children), std::move(flat.aux.object));
+  });
+  if (NB_UNLIKELY(!result)) restore_budget();
+  return result;
+}
+
+PyObject* unflatten_entry(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (count != 2) return PyErr_Format(PyExc_TypeError, "unflatten() takes 2 arguments");
+  return at_boundary([&] {
+    nb::handle object = args[0];
+    if (!Py_IS_TYPE(object.ptr(), Aux::type) || !nb::inst_ready(object)) {
+      callbacks.raise("not_aux_error", object);
+    }
+    const Aux& aux = *nb::inst_ptr<Aux>(object);
+    nb::object children =
+        PyTuple_CheckExact(args[1]) ? nb::borrow(args[1]) : checked(PySequence_Tuple(args[1]));
+    size_t given = PyTuple_GET_SIZE(children.ptr());
+    if (given != aux.child_count) callbacks.raise("child_count_error", object, given);
+    return unflatten(aux, PySequence_Fast_ITEMS(children.ptr()));
+  });
+}
+
+}  // namespace
+
+void add_entry_points(nb::module_& module) {
+  static PyMethodDef methods[] = {
+      {"flatten", flatten_entry<false>, METH_O, nullptr},
+      {"flatten_with_keys", flatten_entry<true>, METH_O, nullptr},
+      {"unflatten", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(unflatten_entry)),
+       METH_FASTCALL, nullptr},
+      {}};
+  checked(PyModule_AddFunctions(module.ptr(), methods));
+}
+
+}  // namespace sapwood

@@ -1,0 +1,133 @@
+#include "node_class.h"
+
+#include "types.h"
+
+namespace sapwood {
+namespace {
+
+NB_INLINE void apply(const AttributeOrder& order, PyObject* const* array, Attributes& out) {
+  out.layout_object = order.layout_object;
+  out.layout = order.layout;
+  for (size_t position : order.positions) out.values.push_back(array[position]);
+  out.traced_names = order.traced_names_at < 0 ? nullptr : array[order.traced_names_at];
+}
+
+}  // namespace
+
+NodeClass::NodeClass(PyTypeObject* type, nb::tuple slots, nb::object find_order,
+                     nb::object register_in)
+    : register_class(register_in), has_dict_(has_instance_dict(type)), find_order_(find_order) {
+  for (nb::handle slot : slots) slots_.push_back({nb::borrow(slot), slot_offset(slot, type)});
+}
+
+void NodeClass::start_afresh(nb::object find_order) {
+  AttributeOrder full_slots;  // The old orders die after the lock is released.
+  Recent in_place, by_names;
+  nb::ft_lock_guard lock(mutex_);
+  std::swap(full_slots, full_slots_);
+  in_place.swap(in_place_);
+  by_names.swap(by_names_);
+  std::swap(find_order, find_order_);
+}
+
+template <typename Names, typename Values>
+NB_INLINE void NodeClass::collect(PyObject* obj, Names& names, Values& values) const {
+  // This comes first, because making the dict can start a collection, which can run any code.
+  nb::object dict = has_dict_ ? checked(PyObject_GenericGetDict(obj, nullptr)) : nb::object();
+  if (!slots_.empty()) {
+    nb::ft_object_guard guard(obj);
+    for (const Slot& slot : slots_) {
+      if (PyObject* value = slot_at(obj, slot.offset)) {
+        names.push_back(slot.descriptor.ptr());
+        values.push_back(value);
+      }
+    }
+  }
+  if (dict) read_dict(dict.ptr(), names, values);
+}
+
+// Names are compared by address only.
+NB_INLINE const AttributeOrder* NodeClass::match(const Borrowed& names) const {
+  for (const AttributeOrder& order : by_names_) {
+    PyObject* known = order.names.ptr();
+    if (!known || static_cast<size_t>(PyTuple_GET_SIZE(known)) != names.size()) continue;
+    size_t agreed = 0;
+    while (agreed < names.size() && PyTuple_GET_ITEM(known, agreed) == names[agreed]) ++agreed;
+    if (agreed == names.size()) return &order;
+  }
+  return nullptr;
+}
+
+const AttributeOrder* NodeClass::find_by_names(PyObject* obj, Borrowed& values) const {
+  if (lies_in_place(obj)) return nullptr;
+  Borrowed names;
+  collect(obj, names, values);
+  return match(names);
+}
+
+void NodeClass::read(PyObject* obj, Refs<>& held, Attributes& out) {
+  PyObject* const* array;
+  if (const AttributeOrder* order = find_in_place(obj, array)) {
+    apply(*order, array, out);
+    for (PyObject* value : out.values) held.push_back(value);
+    if (out.traced_names) held.push_back(out.traced_names);
+    return;
+  }
+  if (!lies_in_place(obj)) {
+    Borrowed names;
+    collect(obj, names, held);
+    nb::ft_lock_guard lock(mutex_);
+    if (const AttributeOrder* order = match(names)) return apply(*order, held.begin(), out);
+  }
+  read_afresh(obj, held, out);
+}
+
+NB_NOINLINE void NodeClass::read_afresh(PyObject* obj, Refs<>& held, Attributes& out) {
+  Refs<> names;
+  held.clear();
+  collect(obj, names, held);
+
+  // Note where each value lies, before any Python code can move it.
+  AttributeOrder order;
+  bool in_place = lies_in_place(obj);
+  std::vector<uint32_t> places;
+  if (in_place && has_dict_) {
+    places = order.indices = shared_values(obj).indices();
+  } else if (in_place) {
+    for (const Slot& slot : slots_) places.push_back(slot.offset / sizeof(PyObject*));
+  }
+  in_place &= places.size() == names.size();
+  nb::object find_order = [&] {
+    nb::ft_lock_guard lock(mutex_);
+    return find_order_;
+  }();
+
+  nb::object stored = tuple_of(names);
+  nb::object answer = find_order(stored);
+  order.layout_object = answer[0];
+  order.layout = &nb::cast<const Layout&>(order.layout_object);
+  for (nb::handle position : answer[1]) order.positions.push_back(nb::cast<uint32_t>(position));
+  order.traced_names_at = nb::cast<Py_ssize_t>(answer[2]);
+  apply(order, held.begin(), out);
+
+  if (in_place) {
+    for (uint32_t& position : order.positions) position = places[position];
+    if (order.traced_names_at >= 0) order.traced_names_at = places[order.traced_names_at];
+  } else {
+    order.names = stored;
+  }
+  nb::ft_lock_guard lock(mutex_);
+  if (!find_order.is(find_order_)) return;  // The class was declared again meanwhile.
+  std::swap(order, !in_place   ? by_names_[next_by_names_++ % by_names_.size()]
+                   : has_dict_ ? in_place_[next_in_place_++ % in_place_.size()]
+                               : full_slots_);
+}
+
+void declare(nb::type_object cls, nb::tuple slots, nb::object find_order,
+             nb::object register_class) {
+  auto* type = reinterpret_cast<PyTypeObject*>(cls.ptr());
+  if (NodeClass* node_class = find_node_class(type)) return node_class->start_afresh(find_order);
+  set_node_class(type, new NodeClass(type, slots, find_order, register_class));
+}
+
+}  // namespace sapwood

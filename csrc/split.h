@@ -1,0 +1,42 @@
+// Decides whether an attribute is traced or static.
+//
+// This repeats `sapwood._rules.split` function for function, but without the reasons, so that an
+// ordinary flatten runs no Python code. A test holds the two together.
+#pragma once
+
+#include "types.h"
+
+namespace sapwood {
+
+inline bool decide_by_holds(Role role, unsigned holds) {
+  return (holds & kTraced) || role == Role::kDynamic ||
+         (role == Role::kByValueOrInt && holds == kInt);
+}
+
+inline bool pin_holds(nb::handle pins, nb::handle name, nb::handle value) {
+  nb::object pinned = find_in_dict(pins, name);
+  return pinned && (pinned.is(value) || callbacks.call("pin_holds", pins, name, value).is(Py_True));
+}
+
+// True means traced. `traced_names` and `pins` are null if the instance has none.
+NB_INLINE bool decide(Role role, PyObject* value, nb::handle register_class, const Site& site,
+                      PyObject* traced_names, nb::handle pins) {
+  if (!looks_at_value(role)) return role == Role::kTracedField;
+  if (traced_names && checked(PySequence_Contains(traced_names, site.name.ptr()))) return true;
+  if (pins && is_split_by_value(role) && pin_holds(pins, site.name, value)) return false;
+  return decide_by_holds(role, scan(value, register_class, site));
+}
+
+// Whether the next flatten would make this child static, or register a placeholder in it.
+NB_INLINE bool needs_traced_name(Role role, PyObject* child, const Site& site) {
+  if (!looks_at_value(role) || is_plainly_traced(child)) return false;
+  unsigned holds = scan(child, Py_None, site);
+  return (holds & kUnregistered) || !decide_by_holds(role, holds);
+}
+
+// Whether the next flatten would trace this static value, unless it is pinned.
+inline bool needs_pin(Role role, PyObject* value, const Site& site) {
+  return is_split_by_value(role) && decide_by_holds(role, scan(value, Py_None, site));
+}
+
+}  // namespace sapwood

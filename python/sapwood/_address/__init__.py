@@ -1,1 +1,0 @@
-"""Reaches any part of a pytree by path."""

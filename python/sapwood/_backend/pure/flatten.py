@@ -1,0 +1,57 @@
+"""Splits an instance into its children and its aux data. JAX calls this for each node."""
+
+from typing import Any
+
+from sapwood._backend import callbacks
+from sapwood._backend.pure.descent import is_time_to_watch, watch_descent
+from sapwood._backend.pure.node_class import node_classes
+from sapwood._backend.pure.statics import Aux, recent_aux, remember
+from sapwood._rules import classes, introspection, leaves, recursion_budget
+from sapwood._rules.split import pins_by_id
+
+_can_be_a_key = leaves.NON_FLOAT_ATOMS.issuperset
+
+
+def flatten(obj: Any, /) -> tuple[tuple[Any, ...], Aux]:
+    try:
+        node_class = node_classes[type(obj)]
+    except KeyError:
+        classes.await_registration()
+        if type(obj) not in node_classes:
+            raise callbacks.undeclared_error(obj) from None
+        node_class = node_classes[type(obj)]
+    try:
+        # This is a copy, so that names and values agree even if another thread edits the instance.
+        if dict_of := node_class.only_dict_of:
+            attributes = dict.copy(dict_of(obj))
+        else:
+            attributes = introspection.read_attributes(obj, node_class.slots, node_class.descriptor)
+        names, stored = tuple(attributes), tuple(attributes.values())
+        splitter = node_class.splitters.get(names) or node_class.new_splitter(names)
+        split = splitter.fixed
+        key: tuple[Any, ...] = ()  # It stays empty if the static values are unfit for `recent_aux`.
+        if (
+            not split
+            and id(obj) not in pins_by_id
+            and (split := splitter.by_types.get((*map(type, stored),)))
+        ):
+            key = (split, split.statics(stored))
+        else:
+            split = split or splitter.split(obj, stored)
+            statics = split.statics(stored)
+            types = (*map(type, statics),)
+            if _can_be_a_key(types):
+                key = (split, types, statics)  # The types come first, so that 1 never meets True.
+        aux = recent_aux.get(key) or remember(key, split.aux(stored, obj))
+        children = split.children(stored)
+        if is_time_to_watch():
+            watch_descent(obj, children)
+    except BaseException:
+        recursion_budget.restore_budget()
+        raise
+    return children, aux
+
+
+def flatten_with_keys(obj: Any, /) -> tuple[tuple[tuple[Any, Any], ...], Aux]:
+    children, aux = flatten(obj)
+    return tuple(zip(aux.child_keys, children, strict=True)), aux

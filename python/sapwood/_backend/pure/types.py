@@ -1,0 +1,20 @@
+"""Remembers which types are traced whatever their value, so that most values need no scan."""
+
+from sapwood._rules.scanning import TypeCategory, category_of
+
+_NUMERIC = (TypeCategory.ARRAY, TypeCategory.NUMPY_SCALAR)
+
+traced_types: set[type] = {float}
+"""It holds only registered classes and those of NumPy and JAX, which live for ever anyway."""
+
+
+def is_plainly_traced(value: object) -> bool:
+    """Whether the type alone makes the value traced. False says nothing."""
+    cls = type(value)
+    if cls not in traced_types and category_of(value) in _NUMERIC:
+        traced_types.add(cls)
+    return cls in traced_types
+
+
+def has_instance_dict(cls: type, /) -> bool:
+    return cls.__dictoffset__ != 0

@@ -1,0 +1,199 @@
+"""`vmap`: turns the axis specs that people type into those that `jax.vmap` takes.
+
+JAX wants a spec with exactly the structure of the argument. Here a spec is first spread over the
+argument's leaves, through cursors, and then rebuilt in the form that JAX wants.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from sapwood import _compat, _steps
+from sapwood._errors import LeafError, StructureError, brief, listing, type_name
+from sapwood._paths import patterns
+from sapwood._paths.cursor import Cursor, argument_cursors
+from sapwood._rules import classes, introspection
+from sapwood._rules.leaves import is_array, jax_type
+from sapwood._rules.wording import show
+from sapwood._steps import Step
+
+
+class _Axes:
+    """The axis of each leaf, as one spec gives it. Leaves that it leaves out are not mapped."""
+
+    def __init__(self, option: str) -> None:
+        self.option = option
+        self.of: dict[Cursor, Any] = {}
+
+    def mismatch(self, cursor: Cursor, spec: Any) -> StructureError:
+        given = f"a {type_name(spec)}" + (f" of {len(spec)}" if isinstance(spec, Sequence) else "")
+        if cursor.inner is None:
+            actual, fix = show(cursor.value), "an int or None"
+            if classes.can_register(type(cursor.value)):
+                fix += f", or pass {type_name(cursor.value)} to register_model"
+        else:
+            actual = f"a {type_name(cursor.value)} of {len(cursor.children)}"
+            fix = "an int, None, a dict of paths, or a value of the same structure"
+        return StructureError(
+            f"{self.option} has {given} for {cursor.label}, which is {actual}. Give {fix}."
+        )
+
+    def apply(self, spec: Any, cursor: Cursor) -> None:
+        if spec is None or not (_compat.is_node(spec) or isinstance(spec, Mapping)):
+            if isinstance(spec, str | float | bool) or is_array(spec):
+                raise StructureError(
+                    f"{self.option} has {brief(spec)} for {cursor.label}. "
+                    "An axis is an int or None."
+                )
+            axis = int(spec) if isinstance(spec, np.integer) else spec
+            self.of.update(dict.fromkeys(cursor.leaves(), axis))
+        elif cursor.inner is None:
+            raise self.mismatch(cursor, spec)
+        elif isinstance(spec, Mapping) and not (
+            cursor.is_registered and type(spec) is type(cursor.value)
+        ):
+            for key, inner_spec in spec.items():
+                exact = cursor.named(_steps.step(key).name)
+                is_child = exact is not None and not exact.is_static
+                for match in [exact] if exact and is_child else patterns.find_traced(cursor, key):
+                    self.apply(inner_spec, match)
+        else:
+            for inner_spec, child in zip(self.entries(spec, cursor), cursor.children, strict=True):
+                self.apply(inner_spec, child)
+
+    def entries(self, spec: Any, cursor: Cursor) -> Sequence[Any]:
+        """What a spec of the node's own structure gives for each child."""
+        specs: Sequence[Any] | None = None
+        if type(spec) is type(cursor.value) and cursor.is_registered:
+            # This goes by name, since in `Model(a=0, b=None)` the axes look like static values.
+            stored = introspection.stored_attributes(spec)
+            rows = zip(cursor.aux.layout.names, cursor.inner or (), strict=True)
+            specs = [stored[name] for name, each in rows if not each.is_static and name in stored]
+        elif type(spec) is type(cursor.value):
+            specs = [child.value for child in Cursor(spec).children]
+        elif isinstance(spec, tuple | list) and isinstance(cursor.value, tuple | list):
+            specs = spec
+        if specs is None or len(specs) != len(cursor.children):
+            raise self.mismatch(cursor, spec)
+        return specs
+
+    def apply_to_arguments(self, spec: Any, arguments: list[Cursor]) -> None:
+        if isinstance(spec, tuple | list):
+            if len(spec) != len(arguments):
+                raise StructureError(
+                    f"in_axes has {len(spec)} entries, but the call has {len(arguments)} "
+                    f"positional arguments ({listing(each.path for each in arguments)}). Give one "
+                    "for each; keyword arguments are always mapped over axis 0."
+                )
+            for inner_spec, cursor in zip(spec, arguments, strict=True):
+                self.apply(inner_spec, cursor)
+        elif len(arguments) == 1 or not _compat.is_node(spec) or spec is None:
+            for cursor in arguments:
+                self.apply(spec, cursor)
+        else:
+            raise StructureError(
+                f"in_axes is one {type_name(spec)}, but the call has {len(arguments)} positional "
+                f"arguments ({listing(each.path for each in arguments)}). Give a list with one "
+                "entry for each."
+            )
+
+    def prefix(self, cursor: Cursor) -> Any:
+        """The shortest spec, so that JAX sees whole any node that it treats specially."""
+        if cursor.inner is None:
+            return self.of.get(cursor)
+        specs = list(map(self.prefix, cursor.children))
+        first = specs[0] if specs else None
+        if all(spec is first for spec in specs) and (first is None or type(first) is int):
+            return first
+        return cursor.with_children(specs)
+
+    def check_sizes(self, axis_size: int | None) -> None:
+        """Raise what is wrong with the mapped leaves, if anything is."""
+        by_size: dict[Any, list[str]] = {} if axis_size is None else {axis_size: ["axis_size"]}
+        for leaf, axis in self.of.items():
+            if type(axis) is not int:
+                continue
+            if jax_type(leaf.value) is None:
+                raise LeafError(
+                    f"Cannot map over {leaf.label}: it is a {type_name(leaf.value)}, not an array. "
+                    "Give it the axis None, or pass its class to register_model."
+                ) from None
+            shape = np.shape(leaf.value)
+            if not -len(shape) <= axis < len(shape):
+                raise StructureError(
+                    f"Cannot map over axis {axis} of {leaf.label}, whose shape is {shape}. Give it "
+                    "the axis None, or name only the batched parts, as in {'lens.mass': 0}."
+                ) from None
+            by_size.setdefault(shape[axis], []).append(f"{leaf.label} (axis {axis})")
+        if not by_size:
+            raise StructureError("in_axes maps no leaf. Map one, or give axis_size.") from None
+        if len(by_size) > 1:
+            rows = [f"\n  size {size}: {listing(where, 3)}" for size, where in by_size.items()]
+            raise StructureError(f"The mapped axes differ in size:{''.join(rows[:6])}") from None
+
+
+def _is_one_axis(spec: object) -> bool:
+    return spec is None or not (
+        _compat.is_node(spec) or isinstance(spec, str | float | bool | Mapping | np.integer)
+    )
+
+
+def vmap(
+    fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, *more: Any, **options: Any
+) -> Callable[..., Any]:
+    """`jax.vmap`, with forgiving axis specs and short errors.
+
+    Lists and tuples are interchangeable. A dict of patterns names the mapped parts of an argument
+    or of the result, and leaves the rest unmapped. Other arguments are those of `jax.vmap`.
+
+    Examples:
+        >>> lines = {"flux": jnp.array([1.0, 3.0]), "width": 2.0}
+        >>> sw.vmap(lambda line: line["flux"] / line["width"], {"flux": 0})(lines).tolist()
+        [0.5, 1.5]
+    """
+    jax.vmap(
+        fn, 0, 0, *more, **options
+    )  # This refuses a wrong option now, and not at the first call.
+    axis_size = more[1] if len(more) > 1 else options.get("axis_size")
+    as_given = _is_one_axis(out_axes)
+
+    @functools.wraps(fn, updated=())
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        arguments = argument_cursors(fn, args, kwargs)
+        positional, inputs = arguments[: len(args)], _Axes("in_axes")
+        inputs.apply_to_arguments(in_axes, positional)
+        for cursor in arguments[len(args) :]:
+            inputs.apply(0, cursor)
+        # The result's structure is known only once `fn` has run, which is when JAX reads this.
+        late_out_axes: list[Any] = []
+        stage = "inputs"
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            nonlocal stage
+            stage = "function"
+            result = fn(*args, **kwargs)
+            if not as_given:
+                outputs, root = _Axes("out_axes"), Cursor(result, Step("result", "result"))
+                outputs.apply(out_axes, root)
+                late_out_axes.append(outputs.prefix(root))
+            stage = "outputs"
+            return result if as_given else [result]
+
+        prefixes = tuple(map(inputs.prefix, positional))
+        spec = out_axes if as_given else late_out_axes
+        try:
+            result = jax.vmap(run, prefixes, spec, *more, **options)(*args, **kwargs)
+        except (TypeError, ValueError) as error:
+            if stage == "inputs":
+                inputs.check_sizes(axis_size)
+            if stage == "outputs" and str(error).startswith("at vmap out_axes"):
+                opening = "at vmap out_axes" + ("" if as_given else "[0]")
+                text = str(error).replace(opening, "At result", 1)
+                raise StructureError(f"{text}. Give it an axis in out_axes.") from None
+            raise
+        return result if as_given else result[0]
+
+    return mapped

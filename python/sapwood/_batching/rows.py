@@ -1,0 +1,187 @@
+"""Splits a JAX array into its rows, and joins values into the rows of one array.
+
+Everything that makes many leaves from one array (`unravel`, `unpack`, `jit`, `unstack`) calls
+`split`, and everything that goes the other way (`stack`, `map_parts`) calls `join`. Two costs shape
+both. XLA compiles a program slowly if it has many inputs or outputs, so no operation here has more
+than a few. And under a transform, rows that are split only to be joined again need not reach XLA at
+all: `split` remembers where each row came from, and `join` reads it from there.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sapwood import _compat
+from sapwood._by_id import forget_with
+from sapwood._rules.leaves import WEAK_TYPES
+
+WIDEST = 32
+"""The most inputs that one operation gets, and under a trace the most outputs."""
+
+_ROWS_PER_STEP = 64
+"""Outside a trace. More would lengthen the first call, and fewer every later one."""
+
+_PYTHON_ZERO = {"f": 0.0, "i": 0, "c": 0j}
+
+
+class _Origin(NamedTuple):
+    block: Any
+    row: int
+    watcher: weakref.ref[Any]  # It removes this entry when the row's tracer dies.
+
+
+_origins: dict[int, _Origin] = {}
+"""Keyed by the id of a tracer. Tracers are immutable, so an entry is true for as long as it lasts.
+
+Concrete rows are not listed, because one of them would keep its whole block in device memory.
+"""
+
+
+class Segment(NamedTuple):
+    """Some of the rows of an array that is being put together, and where each of them belongs."""
+
+    positions: Sequence[int]
+    block: Any
+
+
+def weaken(array: Any) -> Any:
+    """The array with the type of a Python scalar, if its dtype is the one those have."""
+    zero = _PYTHON_ZERO.get(array.dtype.kind)
+    if zero is None or array.dtype != jax.typeof(zero).dtype:
+        return array
+
+    def convert(scalar: Any) -> Any:
+        return jax.lax.full_like(zero, scalar)  # JAX's one public way to a weak type
+
+    for _ in range(array.ndim):
+        convert = jax.vmap(convert)
+    return convert(array)
+
+
+_weaken = jax.jit(weaken, inline=True)
+
+
+def split(block: Any) -> list[Any]:
+    """The rows of a JAX array, with its dtype and weak type."""
+    is_traced = isinstance(block, _compat.Tracer)
+    rows = _split_in_levels(block) if is_traced else _split_in_steps(block)
+    if rows and isinstance(rows[0], _compat.Tracer):
+        for index, row in enumerate(rows):
+            _origins[id(row)] = _Origin(block, index, forget_with(row, _origins))
+    return rows
+
+
+def _split_in_levels(block: Any) -> list[Any]:
+    """Split into a few chunks, and those again. A gradient then skips each chunk that is unused."""
+    if len(block) <= WIDEST:
+        return list(jnp.unstack(block))
+    size = WIDEST
+    while size * WIDEST < len(block):
+        size *= WIDEST
+    chunks = jnp.split(block, list(range(size, len(block), size)))
+    return [row for chunk in chunks for row in _split_in_levels(chunk)]
+
+
+@functools.partial(jax.jit, keep_unused=True)
+def _zero_beside(block: Any) -> Any:
+    """A zero that is made on the block's devices, so that it need not be sent to them."""
+    return jnp.zeros((), jnp.int32)
+
+
+@jax.jit
+def _next_rows(block: Any, start: Any) -> tuple[Sequence[Any], Any]:
+    chunk = jax.lax.dynamic_slice_in_dim(block, start, _ROWS_PER_STEP)
+    return jnp.unstack(chunk), start + _ROWS_PER_STEP
+
+
+def _split_in_steps(block: Any) -> list[Any]:
+    """Run one small program again and again, which copies each row only once."""
+    count = len(block)
+    if count <= _ROWS_PER_STEP:
+        return list(jnp.unstack(block))
+    rows: list[Any] = []
+    start = _zero_beside(block)
+    for done in range(0, count, _ROWS_PER_STEP):
+        chunk, start = _next_rows(block, start)
+        # JAX moves a slice back if it would overrun, so the last chunk may repeat some rows.
+        rows += chunk[done - count :]
+    return rows
+
+
+_stack = jax.jit(jnp.stack, inline=True)
+_concatenate = jax.jit(jnp.concatenate, inline=True)
+
+
+def _in_chunks(combine: Callable[[Sequence[Any]], Any], arrays: Sequence[Any]) -> Any:
+    chunks = [combine(arrays[at : at + WIDEST]) for at in range(0, len(arrays), WIDEST)]
+    return chunks[0] if len(chunks) == 1 else _in_chunks(_concatenate, chunks)
+
+
+@functools.partial(jax.jit, inline=True)
+def gather(block: Any, indices: Any) -> Any:
+    return block.at[indices].get(mode="promise_in_bounds")
+
+
+def take(block: Any, rows: Sequence[int] | np.ndarray[Any, Any]) -> Any:
+    """`block[rows]`, as a slice if the rows are evenly spaced: that is cheaper than a gather."""
+    indices = np.asarray(rows, np.int32)
+    steps = np.diff(indices) if len(indices) > 1 else np.ones(1, int)
+    if steps[0] > 0 and (steps == steps[0]).all():
+        return jax.lax.slice_in_dim(block, int(indices[0]), int(indices[-1]) + 1, int(steps[0]))
+    return gather(block, _on_device(indices))
+
+
+def _on_device(array: np.ndarray[Any, Any]) -> Any:
+    """A constant under a trace; otherwise an explicit move, which a transfer guard allows."""
+    return array if _compat.under_trace() else jax.device_put(array)
+
+
+def from_host(numbers: Sequence[Any]) -> Any:
+    """One JAX array from host values of one type, with the dtype and weak type that each has."""
+    is_weak = type(numbers[0]) in WEAK_TYPES
+    dtype = jax.dtypes.canonicalize_dtype(np.result_type(numbers[0]))
+    block = _on_device(np.array(numbers, dtype))
+    return _weaken(block) if is_weak else jnp.asarray(block)
+
+
+def merge(segments: Sequence[Segment]) -> Any:
+    """One array from segments that hold each of its rows once."""
+    blocks = [segment.block for segment in segments]
+    merged = blocks[0] if len(blocks) == 1 else _in_chunks(_concatenate, blocks)
+    return take(merged, np.argsort(np.concatenate([each.positions for each in segments])))
+
+
+def join(column: Sequence[Any], after_stacking: Callable[[Any], Any] = lambda block: block) -> Any:
+    """What `jnp.stack(column)` gives, with rows that `split` made read from where they came.
+
+    Arrays of no known origin have to be stacked, and `after_stacking` sees the block of those.
+    """
+    by_block: dict[int, list[int]] = {}
+    by_host_type: dict[tuple[type, Any], list[int]] = {}
+    separate: list[int] = []
+    for position, value in enumerate(column):
+        if origin := _origins.get(id(value)):
+            by_block.setdefault(id(origin.block), []).append(position)
+        elif isinstance(value, jax.Array):
+            separate.append(position)
+        else:
+            host_type = type(value), getattr(value, "dtype", None)
+            by_host_type.setdefault(host_type, []).append(position)
+
+    segments = [Segment(at, from_host([column[i] for i in at])) for at in by_host_type.values()]
+    for positions in by_block.values():
+        if len(positions) == 1:
+            separate += positions
+            continue
+        origins = [_origins[id(column[position])] for position in positions]
+        segments.append(Segment(positions, take(origins[0].block, [o.row for o in origins])))
+    if separate:
+        separate.sort()
+        stacked = _in_chunks(_stack, [column[position] for position in separate])
+        segments.append(Segment(separate, after_stacking(stacked)))
+    return merge(segments)

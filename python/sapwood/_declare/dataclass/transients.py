@@ -1,0 +1,76 @@
+"""Keeps a dataclass usable once a rebuild has dropped its transient fields.
+
+The methods that the standard decorator writes expect every field to be there. The decorator calls
+`allow_for` on a class that has transient fields, to give it methods that do not.
+"""
+
+import dataclasses
+import reprlib
+from typing import Any
+
+from sapwood._declare.dataclass.methods import (
+    dataclass_rules,
+    default_of,
+    has_default,
+    is_generated,
+)
+from sapwood._declare.special_methods import WrappedMethod
+from sapwood._rules import introspection
+from sapwood._stable import stable
+
+
+@stable("repr")
+@reprlib.recursive_repr()
+def _repr(self: Any) -> str:
+    """As the generated one, but passes over fields that a rebuild has dropped."""
+    shown = (f.name for f in dataclasses.fields(self) if f.repr and hasattr(self, f.name))
+    return f"{type(self).__qualname__}({', '.join(f'{n}={getattr(self, n)!r}' for n in shown)})"
+
+
+@stable("TransientDefaults")
+class _TransientDefaults(WrappedMethod):
+    """Gives a dropped field its default on first use, since a rebuild may not run a factory."""
+
+    name = "__getattr__"
+
+    def __call__(self, obj: Any, /, *args: Any) -> Any:
+        (name,) = args
+        rules = dataclass_rules(type(obj))
+        field = rules.fields.get(name)
+        if field is not None and name not in rules.kept_names:
+            if has_default(field):
+                value = default_of(field)
+                introspection.store(obj, name, value)
+                return value
+            raise AttributeError(
+                f"{type(obj).__name__}.{name} is transient, so it was dropped when this instance "
+                "was rebuilt. Give it a default, or use functools.cached_property."
+            )
+        return (self.following(obj, type(obj)) or obj.__getattribute__)(name)
+
+
+@stable("Dropped")
+class _Dropped:
+    """Stands in a pickle for a field that has no value."""
+
+
+@stable("get_state")
+def _get_state(self: Any) -> list[Any]:
+    return [getattr(self, field.name, _Dropped) for field in dataclasses.fields(self)]
+
+
+@stable("set_state")
+def _set_state(self: Any, state: list[Any]) -> None:
+    for field, value in zip(dataclasses.fields(self), state, strict=False):
+        if value is not _Dropped:
+            object.__setattr__(self, field.name, value)
+
+
+def allow_for(cls: Any) -> None:
+    """Replace those of the standard decorator's methods that expect every field to be there."""
+    _TransientDefaults.install(cls)
+    if is_generated(vars(cls).get("__repr__")):
+        cls.__repr__ = _repr
+    pickled_by = (vars(cls).get(name) for name in ("__getstate__", "__setstate__"))
+    if all(getattr(method, "__module__", None) == "dataclasses" for method in pickled_by):
+        cls.__getstate__, cls.__setstate__ = _get_state, _set_state  # It is frozen, with slots.

@@ -1,1 +1,0 @@
-"""Passes fewer buffers."""

@@ -1,0 +1,176 @@
+"""`Cursor`: a place in a pytree, with its value, its path and the way further in.
+
+Cursors show a tree as the backend really splits it, static attributes included. They open one level
+at a time and outside JAX's own walk, which does not survive a cycle. All of sapwood's tools that
+name a path are built on them.
+"""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from sapwood import _compat, _steps
+from sapwood._backend import core
+from sapwood._backend.interface import CHILD, Layout
+from sapwood._errors import StructureError, brief
+from sapwood._rules import classes, cycles, introspection
+from sapwood._rules.leaves import NON_FLOAT_ATOMS
+from sapwood._steps import Name, Step
+
+_UNOPENED: Any = object()
+
+
+@functools.lru_cache(maxsize=256)
+def _steps_of(layout: Layout) -> tuple[Step, ...]:
+    return tuple(map(_steps.step_for_key, layout.keys))
+
+
+class Cursor:
+    """Stands at a node, a leaf or a static value. Each place has one, so they serve as keys."""
+
+    __slots__ = ("_by_name", "_inner", "aux", "depth", "is_static", "parent", "step", "value")
+
+    def __init__(
+        self,
+        value: Any,
+        step: Step = Step("", ""),  # noqa: B008 - A step is immutable.
+        parent: "Cursor | None" = None,
+        is_static: bool = False,
+    ) -> None:
+        self.step, self.parent = step, parent
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.is_static: bool = is_static or (parent is not None and parent.is_static)
+        self.hold(value)
+
+    def hold(self, value: Any) -> None:
+        self.value = value
+        self.aux: Any = None  # It is known once `inner` has been read.
+        self._inner: list[Cursor] | None = _UNOPENED
+        self._by_name: dict[Name, Cursor] | None = None
+
+    @property
+    def is_registered(self) -> bool:
+        return type(self.value) in classes.registered
+
+    @property
+    def inner(self) -> "list[Cursor] | None":
+        """The children and the static attributes, or None for a leaf."""
+        if self._inner is _UNOPENED:
+            inner = None if type(self.value) is float else self._open()
+            if inner and self.depth >= cycles.MAX_DEPTH:
+                *_, root = self.lineage()
+                cycles.check_cycle(root.value)
+                raise cycles.too_deep(f"The tree below {self.path[:40]}...")
+            self._inner = inner
+        return self._inner
+
+    def _open(self) -> "list[Cursor] | None":
+        if self.is_registered:
+            return self._open_registered()
+        try:
+            flat = _compat.flatten_one_level_with_keys(self.value)
+        except ValueError:
+            if type(self.value) is not dict:
+                raise
+            raise StructureError(
+                f"JAX cannot sort the keys of {self.label}: {brief(list(self.value))}. "
+                "Use keys of one type, or a collections.OrderedDict."
+            ) from None
+        is_dataclass = dataclasses.is_dataclass(self.value) and not isinstance(self.value, type)
+        if flat is None and not (is_dataclass and self.is_static):
+            return None
+        keyed, self.aux = flat or ((), None)
+        inner = [Cursor(child, _steps.step_for_key(key), self) for key, child in keyed]
+        if is_dataclass:  # Equinox, Flax and `register_dataclass` keep the other fields static.
+            traced = {cursor.step.name for cursor in inner}
+            names = [field.name for field in dataclasses.fields(self.value)]
+            if all(isinstance(name, str) and hasattr(self.value, name) for name in traced):
+                inner += [
+                    Cursor(getattr(self.value, name), _steps.step(name), self, True)
+                    for name in names
+                    if name not in traced and hasattr(self.value, name)
+                ]
+        return inner
+
+    def _open_registered(self) -> "list[Cursor]":
+        children, self.aux = core.flatten(self.value)
+        layout, remaining = self.aux.layout, iter(children)
+        inner, stored = [], None
+        for step, name, value in zip(_steps_of(layout), layout.names, self.aux.values, strict=True):
+            if value is CHILD:
+                inner.append(Cursor(next(remaining), step, self))
+                continue
+            if type(value) not in NON_FLOAT_ATOMS:  # The aux data may hold only an equal object.
+                stored = stored or introspection.stored_attributes(self.value)
+                value = stored[name]
+            inner.append(Cursor(value, step, self, is_static=True))
+        return inner
+
+    @property
+    def children(self) -> "list[Cursor]":
+        return [cursor for cursor in self.inner or () if not cursor.is_static]
+
+    def named(self, name: Name) -> "Cursor | None":
+        if self._by_name is None:
+            self._by_name = {cursor.step.name: cursor for cursor in reversed(self.inner or ())}
+        return self._by_name.get(name)
+
+    def lineage(self) -> "Iterator[Cursor]":
+        """This cursor, and then its ancestors."""
+        cursor: Cursor | None = self
+        while cursor is not None:
+            yield cursor
+            cursor = cursor.parent
+
+    @property
+    def path(self) -> str:
+        return _steps.join(reversed([cursor.step for cursor in self.lineage()]))
+
+    @property
+    def label(self) -> str:
+        """The path, for a message."""
+        return self.path or "the root"
+
+    def walk(self) -> "Iterator[Cursor]":
+        """This cursor and all below it, in leaf order. Static values are not opened."""
+        pending = [self]
+        while pending:
+            cursor = pending.pop()
+            yield cursor
+            if not cursor.is_static:
+                pending += reversed(cursor.inner or ())
+
+    def leaves(self) -> "list[Cursor]":
+        return [cursor for cursor in self.walk() if not cursor.is_static and cursor.inner is None]
+
+    def with_children(self, children: Sequence[Any]) -> Any:
+        """A new node like this one. It never hands back the original."""
+        if self.is_registered:
+            return core.unflatten(self.aux, children)
+        if not _compat.is_node(self.value):  # It is a dataclass that is a static value.
+            return introspection.shallow_copy(self.value)
+        is_below = iter([False])  # Only the first call is for the node itself.
+        one_level = _compat.structure(self.value, is_leaf=lambda _: next(is_below, True))
+        new = one_level.unflatten(children)
+        if type(new) is dict:
+            return {key: new[key] for key in self.value}  # JAX has sorted the keys.
+        return introspection.shallow_copy(new) if new is self.value else new
+
+
+def leaves_and_treedef(tree: Any) -> tuple[list[Cursor], Any]:
+    """Our walk goes first, since JAX's does not survive a cycle."""
+    return Cursor(tree).leaves(), _compat.structure(tree)
+
+
+def argument_cursors(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Cursor]:
+    """The arguments of a call, each as the root of paths that start with its name."""
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names += [f"args[{index}]" for index in range(len(names), len(args))]
+    named = [*zip(names, args, strict=False), *kwargs.items()]
+    return [Cursor(value, Step(name, name)) for name, value in named]

@@ -1,0 +1,203 @@
+"""The path language: reads a pattern such as `lens.**.sigma`, and finds what it means in a tree.
+
+`parse` turns the text into selectors, one for each step. `search` runs them over cursors, in time
+linear in the tree. `find` is `search` for callers who want an error, with hints, if nothing
+matches.
+"""
+
+import ast
+import difflib
+import re
+import warnings
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from sapwood._errors import PathError, brief, listing, type_name
+from sapwood._paths.cursor import Cursor
+from sapwood._rules.leaves import is_array
+from sapwood._steps import BARE, QUOTED, Label, Name
+
+_WORD = re.compile(r"""[^.\[\]'"]+""")
+_BRACKETS = re.compile(rf"\[({BARE})\]")
+_STRING = re.compile(QUOTED)
+_INDEX = re.compile(r"-?[0-9]{1,4000}|<flat index ([0-9]{1,18})>")
+_MOST_PATHS_COMPARED = 2000
+
+
+class Selector(NamedTuple):
+    """One step of a pattern."""
+
+    names: tuple[Name, ...] = ()  # A literal step may mean any of these. The likeliest is first.
+    pieces: tuple[str, ...] = ()  # A glob has these pieces between its stars.
+
+
+ANY_STEP = Selector(pieces=("", ""))
+ANY_STEPS = Selector()
+
+
+def _literal(text: str, in_brackets: bool) -> Selector:
+    if match := _INDEX.fullmatch(text):
+        number = int(match[1] or text)
+        return Selector((number, text) if in_brackets else (text, number))
+    return Selector((Label(text), text) if in_brackets else (text,))
+
+
+def _unquote(text: str) -> str:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # An unknown escape keeps its backslash.
+        return str(ast.literal_eval(text))
+
+
+def _bracketed(text: str) -> Selector:
+    if _STRING.fullmatch(text):
+        return Selector((_unquote(text) if "\\" in text else text[1:-1],))
+    if text[:1] + text[-1:] == "<>" and _STRING.fullmatch(text[1:-1]):
+        return Selector((Label(_unquote(text[1:-1])),))
+    return ANY_STEP if text == "*" else _literal(text, in_brackets=True)
+
+
+def parse(pattern: object) -> tuple[Selector, ...]:
+    if type(pattern) is int:
+        return (_literal(str(pattern), in_brackets=True),)
+    if not isinstance(pattern, str):
+        raise PathError(
+            f"A path is a string such as 'lens.centre[0]', but this is a {type_name(pattern)}: "
+            f"{brief(pattern)}."
+        )
+    selectors = []
+    start = position = len(pattern) - len(pattern.lstrip())
+    end = len(pattern.rstrip())
+
+    def malformed(problem: str) -> PathError:
+        return PathError(f"Cannot read {pattern!r} at position {position}: {problem}.")
+
+    while position < end:
+        if pattern[position] == "[":
+            if not (match := _BRACKETS.match(pattern, position, end)):
+                raise malformed("expected an index, a quoted key or *, and then ']'")
+            try:
+                selectors.append(_bracketed(match[1].strip()))
+            except (SyntaxError, ValueError):
+                raise malformed("the quoted key is not a valid Python string") from None
+        else:
+            if pattern[position] != "." and position > start:
+                raise malformed("expected '.' or '['")
+            position += pattern[position] == "."
+            if not (match := _WORD.match(pattern, position, end)):
+                raise malformed("expected a name; write an unusual key as ['key']")
+            word = match[0]
+            if "**" in word and word != "**":
+                raise malformed("** must be a whole step, as in 'lens.**.sigma'")
+            if "*" in word:
+                selectors.append(
+                    ANY_STEPS if word == "**" else Selector(pieces=tuple(word.split("*")))
+                )
+            else:
+                selectors.append(_literal(word, in_brackets=False))
+        position = match.end()
+    return tuple(selectors)
+
+
+def _glob_matches(pieces: tuple[str, ...], name: Name) -> bool:
+    text = name.text if isinstance(name, Label) else str(name)
+    first, *middle, last = pieces
+    position = len(first) if text.startswith(first) else -1
+    for piece in middle:
+        if position >= 0 and (position := text.find(piece, position)) >= 0:
+            position += len(piece)
+    return 0 <= position <= len(text) - len(last) and text.endswith(last)
+
+
+def _selected(cursor: Cursor, selector: Selector) -> Iterable[Cursor]:
+    """The places that one step leads to. Bare wildcards pass over static attributes."""
+    if selector is ANY_STEPS:
+        return cursor.children
+    if selector == ANY_STEP:
+        return (cursor.inner or ()) if cursor.is_static else cursor.children
+    if selector.pieces:
+        return [
+            each for each in cursor.inner or () if _glob_matches(selector.pieces, each.step.name)
+        ]
+    for name in selector.names:
+        if type(name) is int and name < 0 and isinstance(cursor.value, tuple | list):
+            name += len(cursor.value)
+        if inner := cursor.named(name):
+            return (inner,)
+    return ()
+
+
+def search(root: Cursor, selectors: tuple[Selector, ...]) -> list[Cursor]:
+    """The outermost places that match, in leaf order. Each place is visited once."""
+    matches, pending = [], [(root, {0})]
+    while pending:
+        cursor, states = pending.pop()
+        for state in sorted(states):
+            while state < len(selectors) and selectors[state] is ANY_STEPS:
+                states.add(state := state + 1)
+        if len(selectors) in states:
+            matches.append(cursor)
+            continue
+        reached: dict[Cursor, set[int]] = {}
+        for state in states:
+            for below in _selected(cursor, selectors[state]):
+                reached.setdefault(below, set()).add(state + (selectors[state] is not ANY_STEPS))
+        order = (
+            [p for p in cursor.inner or () if p in reached] if len(reached) > 1 else list(reached)
+        )
+        pending += [(below, reached[below]) for below in reversed(order)]
+    return matches
+
+
+def no_match(root: Cursor, pattern: object) -> PathError:
+    selectors, nearest = parse(pattern), [root]
+    for count in range(1, len(selectors)):  # The hints start from where the pattern still matched.
+        nearest = search(root, selectors[:count]) or nearest
+    if nearest[0] is not root and is_array(nearest[0].value):
+        return PathError(
+            f"{pattern!r} matches nothing: {nearest[0].path} is an array of the shape "
+            f"{nearest[0].value.shape}. Only Parameters takes an index into one, and it must fit. "
+            "Elsewhere, name the whole array."
+        )
+    skipped = len(root.path)
+    walks = (cursor for start in (*nearest, root) for cursor in start.walk())
+    known = [
+        cursor.path[skipped:].removeprefix(".")
+        for cursor, _ in zip(walks, range(_MOST_PATHS_COMPARED), strict=False)
+    ]
+    known = list(dict.fromkeys(filter(None, known)))
+    text = str(pattern).strip()
+    last = text.rpartition(".")[2]
+    close = [path for path in known if path.endswith(f".{last}")][:3]
+    close = list(dict.fromkeys(difflib.get_close_matches(text, known, n=3, cutoff=0.55) + close))
+    is_one_object = root.inner is None and hasattr(root.value, "__dict__")
+    if close:
+        hint = f"The nearest paths are {listing(map(repr, close), 4)}."
+    elif known:
+        hint = f"The paths are {listing(map(repr, known))}."
+    elif is_one_object and not hasattr(root.value, "shape"):
+        hint = f"JAX sees this {type_name(root.value)} as one leaf: pass it to register_model."
+    else:
+        hint = "There is nothing inside it."
+    where = f" in {root.path}" if root.path else ""
+    return PathError(f"{pattern!r} matches nothing{where}. {hint}")
+
+
+def find(root: Cursor, pattern: object) -> list[Cursor]:
+    """As `search`, but it is an error if nothing matches."""
+    matches = search(root, parse(pattern))
+    if not matches:
+        raise no_match(root, pattern)
+    return matches
+
+
+def find_traced(root: Cursor, pattern: object) -> list[Cursor]:
+    """As `find`, for callers that have no use for static values."""
+    matches = find(root, pattern)
+    traced = [cursor for cursor in matches if not cursor.is_static or cursor.value is None]
+    if not traced:
+        raise PathError(
+            f"{pattern!r} matches only static values: {listing(each.path for each in matches)}. "
+            "To trace one, give it a float, name it in register_model(dynamic=...), "
+            "or do not declare the field static."
+        )
+    return traced

@@ -1,0 +1,17 @@
+"""The rules: what is traced, what is static, what is dropped, and why.
+
+Everything here is plain Python and imports no backend. Both backends follow these rules, and the
+native core repeats the commonest cases in C++ for speed.
+
+To learn why an attribute is static, read two modules. `roles` says what its class declares about
+it, and `split` combines that with the value. The other modules answer one question each:
+
+    leaves            Is this a number, an array or an atom?
+    contents          What is inside this value?
+    scanning          Does this value hold anything that JAX should trace?
+    classes           Is this class registered, and could it be?
+    static_keys       Are two static values the same, and may a value be static at all?
+    closures          Does a static function lead back to the model?
+    float_hints       Was this attribute meant to be a float?
+    cycles            Does this tree contain itself?
+"""

@@ -1,0 +1,77 @@
+"""Finds out whether a static function leads back to the model that holds it.
+
+A transform rebuilds the model, but a function goes on reading the objects that it captured. If one
+of those is a part of the model, gradients would be silently wrong, so `static_keys` refuses it.
+"""
+
+import collections
+import functools
+import itertools
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from sapwood._by_id import forget_with
+from sapwood._rules import classes, contents, leaves, scanning
+
+_MOST_FOLLOWED = 256  # A closure may hold a whole data set.
+
+harmless_callables: dict[int, weakref.ref[Any]] = {}
+"""These callables, by id, hold nothing that could be a part of any model. The core reads this."""
+
+
+def reachable(start: Iterable[object]) -> list[Any]:
+    """These values, and what they lead to through callables, weak references and containers."""
+    reached: dict[int, object] = {}
+    pending = collections.deque(start)
+    while pending and len(reached) < _MOST_FOLLOWED:
+        item = pending.popleft()
+        if id(item) not in reached and type(item) not in leaves.NON_FLOAT_ATOMS:
+            reached[id(item)] = item
+            inside = contents.container_items(item) or contents.captured_by(item)
+            pending += itertools.islice(inside, _MOST_FOLLOWED)
+    return list(reached.values())
+
+
+def _could_be_a_part(value: object) -> bool:
+    cls = type(value)
+    is_editable = cls is list or cls in contents.DICTS
+    return is_editable or cls in classes.registered or classes.can_register(cls)
+
+
+def captured_parts(value: object) -> list[Any]:
+    """Whatever the value captures that could be a part of some model."""
+    if id(value) in harmless_callables:
+        return []
+    parts = list(filter(_could_be_a_part, reachable(contents.captured_by(value))))
+    # A partial is never cleared for good, since its keywords can be edited.
+    is_lasting = type(value) is not functools.partial and callable(value)
+    if not parts and is_lasting and type(value).__weakrefoffset__:
+        harmless_callables[id(value)] = forget_with(value, harmless_callables)
+    return parts
+
+
+def leads_back(value: object, owner: object) -> bool:
+    """Whether the value captures its owner, a part of the owner, or a model around the owner."""
+    parts = captured_parts(value)
+    models = (part for part in parts if type(part) in classes.registered)
+    return bool(parts) and (
+        not _traced_parts(owner).isdisjoint(map(id, parts))
+        or any(id(owner) in _traced_parts(model) for model in models)
+    )
+
+
+def _traced_parts(owner: object) -> set[int]:
+    """The ids of the owner, and of the parts and containers below it that hold parameters."""
+    ids, pending = set(), [owner]
+    while pending:
+        part = pending.pop()
+        if id(part) in ids:
+            continue
+        if type(part) in classes.registered:
+            ids.add(id(part))
+            pending += (child for _, child in contents.possible_children(part))
+        elif (items := contents.container_items(part)) and scanning.holds_parameters(part):
+            ids.add(id(part))
+            pending += items
+    return ids

@@ -1,0 +1,151 @@
+"""Reads facts about classes, and reads and writes instances, without running any of their code.
+
+A user's class may override `__getattr__`, `__setattr__` or `__dict__` itself. Everything here goes
+around such hooks, to the slots and the dict in which Python really keeps the attributes.
+"""
+
+import copy
+import dataclasses
+import enum
+import os
+import struct
+import sys
+import types
+from typing import Any
+
+_POINTER = struct.calcsize("P")
+_HEAP_TYPE = 1 << 9
+_LIBRARIES = frozenset({"jax", "jaxlib", "ml_dtypes", "numpy", "sapwood"})
+_STDLIB_FOLDER = os.path.dirname(enum.__file__)
+
+
+def find_in_mro(cls: type, name: object, default: Any = None) -> Any:
+    """A class attribute as it was written, with no descriptor run."""
+    for base in cls.__mro__:
+        if name in vars(base):
+            return vars(base)[name]  # type: ignore[index]
+    return default
+
+
+def full_name(definition: Any) -> str:
+    """The name of a class or function. It is the same in a script and in the script's workers."""
+    module = "__main__" if definition.__module__ == "__mp_main__" else definition.__module__
+    return f"{module}:{definition.__qualname__}"
+
+
+def family(cls: type) -> list[type]:
+    """The class and all that derive from it."""
+    members = [cls]
+    for member in members:
+        children: list[type] = type.__subclasses__(member)
+        members += [child for child in children if child not in members]
+    return members
+
+
+def fields_of(cls: type) -> tuple[dataclasses.Field[Any], ...]:
+    return dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+
+
+def is_hashable(value: object) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def compares_by_identity(cls: type) -> bool:
+    return find_in_mro(cls, "__eq__") is vars(object)["__eq__"]
+
+
+def is_cached_property(cls: type, name: object) -> bool:
+    """Whether the attribute is a `cached_property`, or another library's copy of one."""
+    kinds = type(find_in_mro(cls, name)).__mro__
+    return any(kind.__name__.replace("_", "").lower() == "cachedproperty" for kind in kinds)
+
+
+def dict_descriptor(cls: type) -> Any:
+    """What gives an instance's real `__dict__`, even where a property hides it; or None."""
+    for base in cls.__mro__:
+        descriptor = vars(base).get("__dict__")
+        if isinstance(descriptor, types.GetSetDescriptorType | types.MemberDescriptorType):
+            return descriptor
+    return None
+
+
+def slot_descriptors(cls: type) -> tuple[Any, ...]:
+    """The descriptor of every slot, those of base classes first."""
+    return tuple(
+        member
+        for base in reversed(cls.__mro__)
+        if "__slots__" in vars(base)
+        for member in vars(base).values()
+        if isinstance(member, types.MemberDescriptorType) and member.__objclass__ is base
+    )
+
+
+def has_c_state(cls: type) -> bool:
+    """Whether an instance holds more than slots and a `__dict__`, as a list subclass does."""
+    if cls.__itemsize__ or any(not base.__flags__ & _HEAP_TYPE for base in cls.__mro__[:-1]):
+        return True
+    pointers = len(slot_descriptors(cls)) + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)
+    return cls.__basicsize__ > object.__basicsize__ + pointers * _POINTER
+
+
+def is_library_class(cls: type) -> bool:
+    """Whether the standard library, NumPy, JAX or sapwood itself defines the class."""
+    name = str(cls.__module__)
+    package = name.partition(".")[0]
+    if package in _LIBRARIES:
+        return True
+    if package not in sys.stdlib_module_names:
+        return False
+    module = sys.modules.get(name)
+    file = getattr(module, "__file__", None) or _STDLIB_FOLDER
+    if not file.startswith(_STDLIB_FOLDER) or "site-packages" in file[len(_STDLIB_FOLDER) :]:
+        return False  # It is a user's own module, with a name such as `profile`.
+    # A class made by `types.new_class` or `exec` names a module that does not hold it.
+    return has_c_state(cls) or hasattr(module, cls.__qualname__.partition(".")[0])
+
+
+def stored_attributes(obj: object) -> dict[Any, Any]:
+    """A copy of what the instance stores, slots first, read without running its code."""
+    return read_attributes(obj, slot_descriptors(type(obj)), dict_descriptor(type(obj)))
+
+
+def read_attributes(obj: object, slots: tuple[Any, ...], descriptor: Any) -> dict[Any, Any]:
+    """As `stored_attributes`, for a caller that has kept the class's descriptors."""
+    in_slots = {}
+    for slot in slots:
+        try:
+            in_slots[slot.__name__] = slot.__get__(obj)
+        except AttributeError:
+            continue
+    return in_slots | descriptor.__get__(obj) if descriptor else in_slots
+
+
+def uncached_attributes(obj: object) -> dict[Any, Any]:
+    stored = stored_attributes(obj).items()
+    return {name: value for name, value in stored if not is_cached_property(type(obj), name)}
+
+
+def store(obj: object, name: Any, value: object) -> None:
+    """Write an attribute where the instance keeps it, without running its code."""
+    slot = find_in_mro(type(obj), name)
+    if isinstance(slot, types.MemberDescriptorType):
+        slot.__set__(obj, value)
+    else:
+        dict_descriptor(type(obj)).__get__(obj)[name] = value
+
+
+def build(cls: type, attributes: dict[Any, Any]) -> Any:
+    """An instance that stores these attributes, made without running its code."""
+    obj: object = object.__new__(cls)
+    for name, value in attributes.items():
+        store(obj, name, value)
+    return obj
+
+
+def shallow_copy(obj: Any) -> Any:
+    """A copy made without the instance's own hooks, which may fail or return the original."""
+    return copy.copy(obj) if has_c_state(type(obj)) else build(type(obj), stored_attributes(obj))

@@ -1,0 +1,103 @@
+"""Says what kinds of thing a value holds, as far as the split cares.
+
+`scan` looks through a value's containers and gives `Holds` bits, from which `split` decides. The
+native core scans the common types itself. For any other type it asks `category_of` once, and calls
+`scan` for each value only if the type does not settle the answer.
+"""
+
+import enum
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, Final
+
+import jax
+import numpy as np
+
+from sapwood import _compat
+from sapwood._rules import classes, contents, cycles, introspection, leaves
+
+Register = Callable[[type], object]
+"""Registers a class that has been met inside a model. The layers above pass one in."""
+
+_COMPARED_BY_IDENTITY = (type, types.FunctionType, types.ModuleType, enum.Enum, leaves.Interned)
+
+
+class TypeCategory(enum.Enum):
+    """What is true of all of a type's values, for good. `csrc/rules.h` has the same numbers."""
+
+    UNCACHEABLE = 0  # JAX may learn of this type later, so look at each value afresh.
+    ARRAY = 1
+    NUMPY_SCALAR = 2
+    NODE = 3
+    STATIC_BY_IDENTITY = 4  # A value is equal only to itself.
+    STATIC_BY_VALUE = 5  # A value is immutable, and C code compares it.
+
+
+class Holds:
+    """The bits of what `scan` finds. `None` sets none. `csrc/rules.h` has the same numbers."""
+
+    TRACED: Final = 1  # It holds a float, an array or a node.
+    UNREGISTERED: Final = 2  # It holds an instance of a class that could be registered.
+    INT: Final = 4
+    OTHER: Final = 8
+
+
+def _is_node(value: object) -> bool:
+    if not _compat.is_node(value):
+        return False
+    classes.await_registration()
+    return True
+
+
+def category_of(value: object) -> TypeCategory:
+    cls = type(value)
+    if cls in classes.registered:
+        return TypeCategory.NODE
+    if contents.is_container(value):
+        return TypeCategory.UNCACHEABLE
+    if _is_node(value):
+        return TypeCategory.NODE
+    if issubclass(cls, _COMPARED_BY_IDENTITY) or cls is object:
+        return TypeCategory.STATIC_BY_IDENTITY
+    if not introspection.is_library_class(cls):
+        return TypeCategory.UNCACHEABLE
+    if leaves.is_array(value) or cls is jax.ShapeDtypeStruct:
+        return TypeCategory.ARRAY
+    if leaves.is_numpy_scalar(value):
+        return TypeCategory.NUMPY_SCALAR
+    if isinstance(value, np.dtype | types.BuiltinFunctionType):
+        return TypeCategory.STATIC_BY_VALUE
+    wraps_a_function = callable(value) and not isinstance(value, functools.partial)
+    if wraps_a_function and introspection.compares_by_identity(cls):
+        return TypeCategory.STATIC_BY_IDENTITY
+    return TypeCategory.UNCACHEABLE
+
+
+def scan(value: Any, register: Register | None = None, depth: int = 0) -> int:
+    """The `Holds` bits of a value. With `register`, the new classes in it become nodes."""
+    cls = type(value)
+    if cls is float or cls in classes.registered:
+        return Holds.TRACED
+    if cls in leaves.ATOMS:
+        return 0 if value is None else Holds.INT if cls is int else Holds.OTHER
+    items = contents.container_items(value)
+    if items is not None:
+        if depth > cycles.MAX_DEPTH:
+            raise cycles.TooDeep
+        holds = 0
+        for item in tuple(items):  # Registering runs users' code, which might edit the container.
+            holds |= scan(item, register, depth + 1)
+        return holds
+    if leaves.is_plain_data(value) or cls is jax.ShapeDtypeStruct or _is_node(value):
+        return Holds.TRACED
+    if not classes.can_register(cls):
+        return Holds.OTHER
+    if register is None:
+        return Holds.UNREGISTERED
+    register(cls)
+    return Holds.TRACED
+
+
+def holds_parameters(value: object) -> bool:
+    return bool(scan(value) & Holds.TRACED)

@@ -1,0 +1,242 @@
+"""Decides when two static values are the same, and refuses those that cannot be static.
+
+`jit` reuses compiled code when the static values are the same, so `==` is not enough: it takes 1
+for 1.0, and misses the edit of a list. `static_key` gives a value a key that is equal exactly when
+reuse is right. The native core keys atoms and plain containers itself, in `csrc/tokens.h`.
+"""
+
+import copy
+import functools
+import math
+import types
+import warnings
+from typing import Any
+
+import numpy as np
+
+from sapwood import _compat
+from sapwood._errors import SapwoodWarning, StaticValueError, type_name
+from sapwood._rules import (
+    classes,
+    closures,
+    contents,
+    cycles,
+    introspection,
+    key_cache,
+    roles,
+    scanning,
+)
+from sapwood._rules.leaves import NON_FLOAT_ATOMS, is_array
+from sapwood._steps import attribute
+
+_warned: set[tuple[type, object]] = set()
+
+
+class _Same:
+    """Compares by identity, and keeps the address from being reused."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value) >> 4
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Same and self.value is other.value
+
+
+class _Equal(_Same):
+    """Compares with the value's own `__eq__`, which sees only values of its type."""
+
+    __slots__ = ("hash",)
+
+    def __init__(self, value: object) -> None:
+        self.value, self.hash = value, hash(value)
+
+    def __hash__(self) -> int:
+        return self.hash
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not _Equal or type(other.value) is not type(self.value):
+            return False
+        return self.value is other.value or bool(self.value == other.value)
+
+
+def _float_key(number: Any) -> object:
+    return "nan" if number != number else (number, math.copysign(1.0, number))
+
+
+class _Keyer:
+    """Makes the key of one attribute's value."""
+
+    def __init__(self, owner: object, cls: type, name: object) -> None:
+        self.owner, self.cls, self.name = owner, cls, name
+        self.open: list[int] = []  # These objects are being keyed, so meeting one again is a loop.
+
+    def refuse(self, what: str, fix: str) -> StaticValueError:
+        return StaticValueError(
+            f"{attribute(self.cls, self.name)} is static, but holds {what}. {fix}"
+        )
+
+    def refuse_owner(self) -> StaticValueError:
+        return self.refuse(
+            f"a method, closure or other reference that leads back to its own "
+            f"{self.cls.__name__}, to a part of it or to the model around it",
+            "After a transform it would still read the old values, and gradients would be wrong. "
+            "Store a plain function that takes the instance, or make the attribute transient. "
+            "For a class with no parameters of your fit, use register_model(opaque=...).",
+        )
+
+    def key(self, value: Any, strict: bool, depth: int) -> tuple[Any, ...]:
+        cls = type(value)
+        if cls in NON_FLOAT_ATOMS:
+            return cls, value
+        if cls is float:
+            return cls, _float_key(value)
+        if cls is complex:
+            return cls, _float_key(value.real), _float_key(value.imag)
+        if depth > cycles.MAX_DEPTH:
+            raise cycles.TooDeep
+        if contents.is_plain_tuple(value) or (not strict and cls in (list, dict)):
+            return cls, self.key_of_contents(value, strict, depth)
+        if value is self.owner:
+            raise self.refuse_owner()
+        return key_cache.recall(value) or key_cache.remember(
+            value, lambda: self.new_key(value, strict, depth)
+        )
+
+    def new_key(self, value: Any, strict: bool, depth: int) -> tuple[Any, ...]:
+        if is_array(value):
+            what = "a traced value" if isinstance(value, _compat.Tracer) else "an array"
+            raise self.refuse(
+                f"{what} ({type_name(value)})",
+                "Arrays are data: let the attribute be traced, or store a tuple of Python numbers. "
+                "For a function that carries arrays, use jax.tree_util.Partial.",
+            )
+        if id(value) in self.open:
+            return (_Same(value),)
+        self.open.append(id(value))
+        try:
+            return self.object_key(value, strict, depth)
+        finally:
+            self.open.pop()
+
+    def object_key(self, value: Any, strict: bool, depth: int) -> tuple[Any, ...]:
+        cls = type(value)
+        if closures.leads_back(value, self.owner):
+            raise self.refuse_owner()
+        if scanning.category_of(value) is scanning.TypeCategory.STATIC_BY_IDENTITY:
+            return (_Same(value),)
+        if cls is types.MethodType:
+            return cls, _Same(value.__func__), self.receiver_key(value.__self__, depth)
+        if cls is functools.partial:
+            return cls, self.key((value.func, value.args, value.keywords), False, depth + 1)
+        if isinstance(value, float | np.floating):
+            return cls, _float_key(value)
+        if isinstance(value, complex | np.complexfloating):
+            return cls, _float_key(value.real), _float_key(value.imag)
+        # The contents come first, since an array inside is the likeliest cause of a failed hash.
+        inside = None if classes.is_opaque(cls) else self.key_of_contents(value, False, depth)
+        hashable = introspection.is_hashable(value)
+        if strict and not hashable:
+            raise self.refuse(
+                f"a {type_name(value)}, which is not hashable",
+                "Use a tuple, a frozenset or another hashable value, or let the field be traced.",
+            )
+        if inside is not None and _is_only_its_contents(value, hashable):
+            return cls, inside
+        return cls, _Equal(value) if hashable else _Same(value), inside
+
+    def receiver_key(self, receiver: object, depth: int) -> object:
+        if type(receiver) not in classes.registered:
+            return _Same(receiver)
+        if scanning.holds_parameters([child for _, child in contents.possible_children(receiver)]):
+            raise self.refuse(
+                f"a method of a {type_name(receiver)} that has parameters",
+                "Gradients would not reach them. Store that part itself, or "
+                f"jax.tree_util.Partial({type_name(receiver)}.method, part), as a traced value.",
+            )
+        return self.key(receiver, False, depth + 1)
+
+    def key_of_contents(self, value: Any, strict: bool, depth: int) -> object:
+        """This is None for an object whose contents are its own secret."""
+        items = contents.compared_contents(value)
+        if items is None:
+            return None
+        items = tuple(items)
+        keys = [self.key(item, strict, depth + 1) for item in items]
+        if not _compat.is_node(value):
+            self.warn_if_hiding(value, items)
+        return frozenset(keys) if isinstance(value, set | frozenset) else tuple(keys)
+
+    def warn_if_hiding(self, holder: object, items: tuple[Any, ...]) -> None:
+        """Parameters must not turn static unnoticed, just because JAX cannot see into a holder."""
+        site, owner = (self.cls, self.name), classes.registered.get(self.cls)
+        if (
+            not owner
+            or site in _warned
+            or owner.rules.role_of(self.name) not in roles.MAY_BE_TRACED
+        ):
+            return
+        if scanning.scan(items) & (scanning.Holds.TRACED | scanning.Holds.UNREGISTERED):
+            warnings.warn(
+                f"{attribute(*site)} holds a {type_name(holder)} with floats or parts of a model "
+                "in it. JAX cannot look inside, so they are constants, and get no gradient. Use a "
+                "dict, a list or a sapwood.dataclass; or, if they are meant to be constants, "
+                f"register_model(static={attribute(*site)!r}).",
+                SapwoodWarning,
+                stacklevel=1,  # How far up the user's code is depends on the transform.
+            )
+            _warned.add(site)
+
+
+def _is_only_its_contents(value: Any, hashable: bool) -> bool:
+    """Whether any object with the same contents may stand in: it is immutable, or is copied."""
+    if type(value) in (set, frozenset) or contents.is_container(value):
+        return True
+    return hashable and classes.is_value_class(type(value))
+
+
+_NO_OWNER = object()
+
+
+def static_key(
+    value: Any, strict: bool, cls: type, name: object, owner: object = _NO_OWNER, depth: int = 0
+) -> tuple[Any, ...]:
+    """A hashable key that is equal exactly when the values are the same to a compiled function.
+
+    With `strict`, the value must be hashable. `cls` and `name` say which attribute holds it, for
+    the sake of messages, and `owner` is the instance to which it must not lead back.
+    """
+    return key_cache.recall(value) or _Keyer(owner, cls, name).key(value, strict, depth)
+
+
+def same_static(first: object, second: object) -> bool:
+    """Whether both can be static, and are the same there."""
+    try:
+        return static_key(first, False, object, "") == static_key(second, False, object, "")
+    except (StaticValueError, cycles.TooDeep):
+        return False
+
+
+def snapshot(value: Any, depth: int = 0) -> Any:
+    """A copy that later edits of lists, dicts and sets cannot reach; `value` if it has none."""
+    cls = type(value)
+    if cls is set:
+        return set(value)
+    items = contents.container_items(value)
+    if items is None:
+        return value
+    if depth > cycles.MAX_DEPTH:
+        raise cycles.TooDeep
+    copies = [snapshot(item, depth + 1) for item in tuple(items)]
+    if cls is list:
+        return copies
+    if isinstance(value, dict):
+        duplicate = copy.copy(value)
+        duplicate.update(zip(value, copies, strict=True))
+        return duplicate
+    unchanged = all(new is old for new, old in zip(copies, value, strict=True))
+    return value if unchanged else tuple.__new__(cls, copies)

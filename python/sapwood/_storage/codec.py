@@ -1,0 +1,237 @@
+"""Writes aux data as JSON, for exports, and reads it back.
+
+This is a stored format, which `docs/stored-data.md` specifies; its word "record" means an object
+that is stored attribute by attribute. Decoding imports nothing, and calls no code that the data
+names.
+"""
+
+import dataclasses
+import enum
+import json
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from sapwood._backend import core
+from sapwood._backend.interface import CHILD, Aux
+from sapwood._errors import FormatError, StaticValueError, brief, type_name
+from sapwood._rules import classes, introspection
+from sapwood._steps import attribute
+from sapwood._storage.packing import Packing, packing_for
+
+VERSION = 1
+_COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, list, set, frozenset)}
+_PUBLIC_MODULES = ("jax.nn", "jax.numpy", "jax.lax", "jax.scipy.special", "numpy")
+_DAMAGE = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+
+LoadAux = Callable[[type, Any, Any, Any], Aux]
+"""Makes aux data from a class, its pickled options, its names and its static values.
+
+The registry passes this in, since a class that an export names may need to be registered.
+"""
+
+
+class _Unencodable(Exception):
+    """Its argument is the value that has no stored form."""
+
+
+def _look_up(name: str) -> Any:
+    module, _, path = name.partition(":")
+    target: Any = sys.modules.get(module)
+    if target is None:
+        raise FormatError(f"The export refers to {name}. Import {module} before you load it.")
+    for word in path.split("."):
+        is_scope = isinstance(target, types.ModuleType | type)
+        target = vars(target).get(word) if is_scope else None
+        target = target.__func__ if isinstance(target, staticmethod) else target
+    if target is None:
+        raise FormatError(f"The export refers to {name}. Define it before you load the export.")
+    return target
+
+
+def _reference(value: Any) -> str:
+    """A name that finds the value again. JAX's private modules move, so public ones come first."""
+    name = getattr(value, "__name__", None)
+    candidates = [f"{module}:{name}" for module in _PUBLIC_MODULES]
+    if hasattr(value, "__qualname__") and hasattr(value, "__module__"):
+        candidates.append(introspection.full_name(value))
+    for candidate in candidates:
+        try:
+            if _look_up(candidate) is value:
+                return candidate
+        except FormatError:
+            continue
+    raise _Unencodable(value)
+
+
+def _is_record(cls: Any) -> bool:
+    is_known = cls in classes.registered or dataclasses.is_dataclass(cls)
+    return isinstance(cls, type) and is_known and not introspection.has_c_state(cls)
+
+
+def _is_namedtuple(cls: Any) -> bool:
+    return isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_fields")
+
+
+def _dump(value: Any) -> Any:
+    cls = type(value)
+    if cls in (type(None), bool, int, str):
+        return value
+    if cls in (float, bytes):
+        return [cls.__name__, value.hex()]
+    if cls is complex:
+        return ["complex", value.real.hex(), value.imag.hex()]
+    if cls in _COLLECTIONS.values():
+        items = list(map(_dump, value))
+        return [cls.__name__, *(items if cls in (tuple, list) else sorted(items, key=json.dumps))]
+    if cls is dict:
+        return ["dict", *([_dump(key), _dump(item)] for key, item in value.items())]
+    if isinstance(value, enum.Enum):
+        return [
+            "enum",
+            _reference(cls),
+            _dump(value.value if isinstance(value, enum.Flag) else value.name),
+        ]
+    if isinstance(value, np.dtype) and value.kind in "biufcV" and not value.names:
+        return ["dtype", value.name]
+    if (
+        isinstance(value, np.number | np.bool_)
+        and value.dtype.kind in "biufc"
+        and value.itemsize <= 8
+    ):
+        return ["number", value.dtype.name, _dump(value.item())]
+    if cls is Packing:
+        return ["packing", _dump_treedef(value.treedef), _dump(value.entries)]
+    if _is_namedtuple(cls):
+        return ["namedtuple", _reference(cls), *map(_dump, value)]
+    if _is_record(cls) and not introspection.compares_by_identity(cls):  # A copy must equal it.
+        return ["record", _reference(cls), _dump(introspection.uncached_attributes(value))]
+    return ["name", _reference(value)]
+
+
+def _dump_aux(aux: Aux) -> list[Any]:
+    rows = []
+    for name, value in zip(aux.layout.names, aux.values, strict=True):
+        try:
+            rows.append([_dump(name)] if value is CHILD else [_dump(name), _dump(value)])
+        except _Unencodable as error:
+            (culprit,) = error.args
+            raise StaticValueError(
+                f"Cannot export {attribute(aux.layout.cls, name)}: it holds {brief(culprit)} "
+                f"({type_name(culprit)}), which has no portable form. Use numbers, strings, enums, "
+                "dtypes, frozen dataclasses, module-level functions or containers of these."
+            ) from None
+    return rows
+
+
+def _dump_treedef(treedef: Any) -> Any:
+    if treedef.node_data() is None:
+        return None
+    cls, aux = treedef.node_data()
+    children = list(map(_dump_treedef, treedef.children()))
+    if cls in classes.registered:
+        return ["node", children, _reference(cls), _dump_aux(aux)]
+    if cls in (type(None), tuple, list, dict):
+        return [cls.__name__, children, _dump(aux)]
+    if not _is_namedtuple(cls):
+        raise _Unencodable(cls)
+    return ["namedtuple", children, _reference(cls)]
+
+
+def encode(aux: Aux) -> bytes:
+    return json.dumps({"sapwood": VERSION, "attributes": _dump_aux(aux)}).encode()
+
+
+def _load_class(name: str, is_fit: Any) -> Any:
+    cls = _look_up(name)
+    if not is_fit(cls):
+        raise FormatError(f"The export refers to {name}, which is now a different kind of thing.")
+    return cls
+
+
+class _Decoder(NamedTuple):
+    load_aux: LoadAux
+
+    def value(self, data: Any) -> Any:
+        match data:
+            case None | bool() | int() | str():
+                return data
+            case ["float", str(text)]:
+                return float.fromhex(text)
+            case ["bytes", str(text)]:
+                return bytes.fromhex(text)
+            case ["complex", str(real), str(imag)]:
+                return complex(float.fromhex(real), float.fromhex(imag))
+            case [str(kind), *items] if kind in _COLLECTIONS:
+                return _COLLECTIONS[kind](map(self.value, items))
+            case ["dict", *pairs]:
+                return {self.value(key): self.value(item) for key, item in pairs}
+            case ["enum", str(name), member]:
+                cls = _load_class(name, lambda named: isinstance(named, enum.EnumType))
+                return cls(self.value(member)) if issubclass(cls, enum.Flag) else cls[member]
+            case ["dtype", str(name)] if name.isidentifier():
+                return jax.numpy.dtype(name)
+            case ["number", str(name), number] if (
+                name.isidentifier() and np.dtype(name).kind in "biufc"
+            ):
+                return np.dtype(name).type(self.value(number))
+            case ["packing", treedef, entries]:
+                return packing_for(jax.tree.structure(self.tree(treedef)), self.value(entries))
+            case ["namedtuple", str(name), *items]:
+                return tuple.__new__(_load_class(name, _is_namedtuple), map(self.value, items))
+            case ["record", str(name), stored]:
+                return introspection.build(_load_class(name, _is_record), self.value(stored))
+            case ["name", str(name)]:
+                return _look_up(name)
+        raise ValueError(f"unknown form {brief(data)}")
+
+    def aux(self, cls: type, rows: Any) -> Aux:
+        names = [self.value(row[0]) for row in rows]
+        if type(rows) is not list or len(set(names)) != len(names):
+            raise ValueError("the attributes are not a list of distinct names")
+        statics = {
+            name: self.value(row[1]) for name, row in zip(names, rows, strict=True) if len(row) > 1
+        }
+        return self.load_aux(cls, {}, names, statics)
+
+    def tree(self, data: Any) -> Any:
+        """A tree of the stored structure, with placeholders for leaves."""
+        if data is None:
+            return object()
+        children = list(map(self.tree, data[1]))
+        match data:
+            case ["node", _, str(name), rows]:
+                cls = _load_class(name, lambda named: isinstance(named, type))
+                return core.unflatten(self.aux(cls, rows), children)
+            case ["NoneType", _, _]:
+                return None
+            case ["tuple" | "list" as kind, _, _]:
+                return _COLLECTIONS[kind](children)
+            case ["dict", _, keys]:
+                return dict(zip(self.value(keys), children, strict=True))
+            case ["namedtuple", _, str(name)]:
+                return tuple.__new__(_load_class(name, _is_namedtuple), children)
+        raise ValueError(f"unknown node {brief(data)}")
+
+
+def decode(cls: type, load_aux: LoadAux, blob: bytes) -> Aux:
+    name = cls.__name__
+    try:
+        data = json.loads(blob)
+        if data["sapwood"] != VERSION:
+            raise FormatError(
+                f"The export describes {name} in format {brief(data['sapwood'])}, but this release "
+                f"reads format {VERSION}. Upgrade sapwood."
+            )
+        return _Decoder(load_aux).aux(cls, data["attributes"])
+    except FormatError:
+        raise
+    except _DAMAGE as error:
+        raise FormatError(
+            f"The export's description of {name} is damaged, or no longer fits the class "
+            f"({type_name(error)}: {error}). Export the function again."
+        ) from None

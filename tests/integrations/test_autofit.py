@@ -1,0 +1,210 @@
+import copy
+import pickle
+
+import autofit as af
+import autogalaxy as ag
+import autolens as al
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from autofit.non_linear.fitness import Fitness
+from pages import run_page
+from support import (
+    assert_close,
+    counting,
+    leaves,
+    rebuilt,
+    run_script,
+    structure,
+    through_jit,
+    watched,
+)
+
+import sapwood as sw
+
+
+class Peak:
+    def __init__(self, centre=(0.0, 0.0), width=1.0, count=None):
+        self.centre, self.width, self.count = centre, width, count
+        self.area = width**2
+
+
+def free():
+    return af.UniformPrior(0.5, 2.0)
+
+
+def peak(**given):
+    model = af.Model(Peak, **{"centre": (0.0, 1.0), "width": free(), "count": 2, **given})
+    return sw.register_model(model)
+
+
+def at(model, unit=0.6):
+    return model.instance_from_unit_vector([unit] * model.prior_count)
+
+
+def test_priors_and_what_derives_from_them_are_traced_and_constants_are_not():
+    assert sw.paths(at(peak())) == ["width", "area"]
+    assert sw.paths(at(peak(width=free() + free()))) == ["width", "area"]
+    assert sw.paths(peak(width=2.0, count=free()).instance_from_vector([1])) == ["count", "area"]
+    assert "fixed by the model" in str(sw.describe(at(peak())))
+
+
+def test_tuple_priors():
+    half, whole = af.Model(ag.lp.Gaussian), af.Model(ag.lp.Gaussian)
+    half.centre.centre_0 = whole.centre.centre_0 = whole.centre.centre_1 = 0.25
+    sw.register_model([half, whole])
+    assert sw.paths(through_jit(at(half)), "centre") == ["centre[0]", "centre[1]"]
+    assert jax.jit(lambda g: float(g.centre[1]))(at(whole)) == 0.25
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_free_parameter_that_holds_a_fixed_float_keeps_its_gradient(frozen):
+    pinned, loose = peak(width=1.5), peak()
+    both = sw.register_model(af.Collection(pinned=pinned, loose=loose))
+    if frozen:
+        both.freeze()
+    instance = both.instance_from_vector([at(pinned).width])
+    assert instance.loose.width is instance.pinned.width
+    loss = lambda i: i.loose.width * (2 if i.pinned.width > 1 else 3)
+    assert jax.jit(jax.grad(loss))(instance).loose.width == 2
+
+
+def test_marks_follow_copies_and_do_not_show_to_autofit():
+    model = sw.register_model(af.Model(ag.lp.Gaussian, sigma=2.0))
+    instance = at(model)
+    for twin in (copy.deepcopy(instance), pickle.loads(pickle.dumps(instance)), rebuilt(instance)):
+        assert structure(twin) == structure(instance)
+        assert twin == instance
+    assert not any("sapwood" in name for name in vars(instance))
+
+
+def test_ints_and_functions_as_cls():
+    shapelet = af.Model(
+        ag.lp.ShapeletPolar, centre=(0.0, 0.0), ell_comps=(0.0, 0.0), intensity=free(), beta=free()
+    )
+    sw.register_model(af.Collection(shapelet=shapelet, made=af.Model(lambda x=1.0: x, x=free())))
+    assert leaves([5]) == [5]
+    assert jax.jit(lambda s: jnp.zeros(s.n + s.m + 1))(at(shapelet)).shape == (1,)
+
+
+def test_collections_have_readable_paths_also_when_empty():
+    model = sw.register_model(
+        af.Collection(listed=af.Collection([peak()]), none=af.Collection(), z=free(), k=2.0)
+    )
+    instance = through_jit(at(model))
+    assert sw.paths(instance) == ["listed[0].width", "listed[0].area", "z"]
+    assert (len(instance.none), instance.k, instance.listed[0].count) == (0, 2.0, 2)
+    assert sw.paths(sw.register_model(af.ModelInstance([1.0]))) == ["[0]"]
+
+
+def test_fixed_instances_in_a_collection():
+    lens = ag.Galaxy(redshift=0.5, light=ag.lp.Exponential(intensity=0.3))
+    model = af.Collection(far=af.Model(ag.Galaxy, redshift=1.0, light=ag.lp.Gaussian), lens=lens)
+    sw.register_model(model)
+    nearest = jax.jit(lambda instance: min(instance, key=lambda g: g.redshift).light.intensity)
+    assert_close(nearest(at(model)), 0.3)
+    lens.light.intensity = 0.4
+    assert_close(nearest(at(model)), 0.4)
+    assert "redshift" in sw.paths(lens)  # on its own, it is anyone's to differentiate
+
+
+def test_instances_compile_once_stack_and_are_dict_keys():
+    model = sw.register_model(af.Model(ag.Galaxy, redshift=0.5, light=ag.lp_linear.Gaussian))
+    galaxies = [at(model, unit) for unit in np.linspace(0.4, 0.6, 5)]
+    sigma, traces = counting(lambda galaxy: galaxy.light.sigma)
+    assert_close([sigma(g) for g in galaxies], sw.stack(galaxies).light.sigma)
+    assert len(traces) == 1
+    again = sw.unstack(sw.stack(galaxies))
+    assert len({each: 0 for g in again for each in (g, g.light)}) == 10
+
+
+def test_cached_properties_are_transient():
+    from autofit.mapper.model import ModelObject
+    from autonerves import cached_property
+
+    class Lazy(ModelObject):
+        def __init__(self, x=1.0):
+            super().__init__()
+            self.x = x
+
+        @cached_property
+        def twice(self):
+            return self.x * 2
+
+    instance = at(sw.register_model(af.Model(Lazy, x=free())))
+    instance.twice
+    assert sw.update(instance, {"x": 4.0}).twice == 8
+
+
+def test_a_lens_fit_beside_autofits_and_autoarrays_own_registration():
+    shape = {"shape_native": (9, 9), "pixel_scales": 0.3}
+    psf = al.Convolver.from_gaussian(shape_native=(3, 3), pixel_scales=0.3, sigma=0.3)
+    dataset = al.Imaging(data=al.Array2D.ones(**shape), noise_map=al.Array2D.ones(**shape), psf=psf)
+    dataset = dataset.apply_mask(al.Mask2D.circular(radius=0.8, **shape))
+    galaxies = af.Collection(
+        source=af.Model(al.Galaxy, redshift=1.0, light=al.lp.Gaussian),
+        lens=af.Model(al.Galaxy, redshift=0.5, mass=al.mp.IsothermalSph),
+    )
+    model = sw.register_model(af.Collection(galaxies=galaxies))
+    vector = np.array(model.physical_values_from_prior_medians) + 0.05
+    instance = model.instance_from_vector(vector)
+    expected = al.AnalysisImaging(dataset=dataset, use_jax=False).log_likelihood_function(instance)
+    analysis = al.AnalysisImaging(dataset=dataset, use_jax=True)
+    assert Fitness(model, analysis).call(vector) == pytest.approx(expected, rel=1e-3)
+    assert jax.jit(analysis.fit_from)(instance).log_likelihood == pytest.approx(expected, rel=1e-3)
+    sw.register_model(model)  # warnings are errors here
+
+
+def test_warns_once_if_autofit_came_first(tmp_path):
+    source = """
+        import warnings, autofit as af, autofit.jax, sapwood as sw
+        model = af.Collection(peak=af.Model(af.ex.Gaussian))
+        autofit.jax.register_model(model)
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            sw.register_model(sw.register_model(model))
+        [warning] = seen
+        assert warning.filename == __file__, warning.filename
+        assert "Gaussian, ModelInstance" in str(warning.message)
+        assert "before you create a Fitness" in str(warning.message)
+    """
+    run_script(tmp_path, source)
+
+
+def test_the_page_in_the_manual(monkeypatch, tmp_path):
+    run_page("docs/autofit.md", monkeypatch, tmp_path)
+
+
+def test_a_gaussian_expansion_is_summed_with_one_trace():
+    model = sw.register_model(ag.model_util.mge_model_from(mask_radius=3.0, total_gaussians=6))
+    grid = ag.Grid2D.uniform(shape_native=(8, 8), pixel_scales=0.5, over_sample_size=1)
+    vector = jnp.asarray(model.vector_from_unit_vector([0.6] * model.prior_count))
+    image = lambda profile: profile.image_2d_from(grid=grid, xp=jnp).array
+    counted, calls = watched(image)
+
+    def value_and_gradient(add):
+        profiles = lambda v: model.instance_from_vector(v, xp=jnp).profile_list
+        return jax.jit(jax.value_and_grad(lambda v: jnp.sum(add(profiles(v)) ** 2)))(vector)
+
+    found = value_and_gradient(lambda profiles: sw.sum_parts(counted, profiles))
+    expected = value_and_gradient(lambda profiles: sum(map(image, profiles)))
+    assert len(calls) == 1
+    np.testing.assert_allclose(np.hstack(found), np.hstack(expected), atol=1e-3)
+
+
+def test_a_users_adapter_outranks_the_built_in_one(tmp_path):
+    source = """
+        import autofit as af, sapwood as sw
+
+        class Own(sw.adapters.Adapter):
+            model_types = (af.Model,)
+
+            def parts(self, model):
+                print("asked")
+                return ()
+
+        sw.adapters.register_adapter(Own())
+        sw.register_model(af.Model(af.ex.Gaussian))
+    """
+    assert "asked" in run_script(tmp_path, source)

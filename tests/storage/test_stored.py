@@ -1,0 +1,148 @@
+"""What a release stored opens in every later one. Never rewrite a file in tests/stored/."""
+
+import dataclasses
+import io
+import pickle
+import pickletools
+import re
+
+import jax
+import numpy as np
+import pytest
+import stored_code
+import stored_models
+from stored_models import as_float32, doubled, galaxy
+from support import TESTS, PublicUnpickler, assert_same_tree, leaves, raises, run_script, structure
+
+import sapwood as sw
+from sapwood._declare import registry
+from sapwood._storage import codec
+
+releases = pytest.mark.parametrize("folder", [TESTS / "stored" / "v1"], ids=lambda path: path.name)
+
+
+def load(folder, name):
+    return PublicUnpickler(io.BytesIO((folder / f"{name}.pickle").read_bytes())).load()
+
+
+@releases
+def test_instances_and_treedefs(folder):
+    assert_same_tree(load(folder, "instance"), galaxy())
+    assert jax.tree.flatten(load(folder, "placeholders")) == ([0, 0, 0], structure(galaxy()))
+    assert sw.paths(load(folder, "marked")) == ["flux"]
+    dropped = load(folder, "dropped")
+    assert (dropped.seconds, hasattr(dropped, "handle")) == (30, False)
+    assert load(folder, "treedef") == structure(galaxy())
+
+
+@releases
+def test_parameters_and_packed(folder):
+    parameters = load(folder, "parameters")
+    assert parameters.names == ["profile.centre[0]", "flux[1]"]
+    assert np.hstack(leaves(parameters.unravel([7, 8]))).tolist() == [7, 8, 2, 8]
+    assert_same_tree(load(folder, "packed").unpack(), as_float32(galaxy()))
+
+
+@releases
+def test_classes_that_were_stored_by_value(folder):
+    spectrum, disc = load(folder, stored_code.BY_VALUE)
+    line, spectrum_class = spectrum.line, type(spectrum)
+    assert sw.paths(spectrum) == ["line.flux"]
+    assert (line.flux, line.step, spectrum.notes, spectrum.order) == (4, 0.5, [], 2)
+    assert repr(spectrum).endswith("unit='Jy', order=2, notes=[])")
+    assert jax.grad(lambda line: line.doubled)(type(line)(1.0, 0.5)).flux == 2
+    assert jax.grad(lambda disc: disc.area)(disc).radius == 12
+
+    again = spectrum_class.from_tuple(spectrum.to_tuple())
+    assert (again, hash(again)) == (spectrum, hash(spectrum))
+    assert disc.replace(radius=1.0).area == 3
+    assert sw.get(spectrum_class(line, None), "order") == 2
+    with raises(sw.StaticValueError, "Spectrum.unit"):
+        spectrum_class(line, None, unit=["Jy"])
+    assert leaves(type("Subclass", (type(disc),), {})(5.0)) == [5.0]
+
+
+@releases
+def test_named_values_and_a_compiled_function(folder):
+    restored = stored_models.Galaxy.from_tuple(load(folder, "named-values"))
+    assert sw.paths(restored) == [*sw.paths(galaxy()), "redshift"]
+    assert load(folder, "jitted")(1.5, times=2) == 3
+
+
+@releases
+def test_references_to_public_functions_and_what_they_return(folder):
+    stored = pickle.loads((folder / "references.pickle").read_bytes())
+    assert len(stored) == 31
+    assert stored.items() <= stored_code.references().items()
+    [difference], description = pickle.loads((folder / "explanations.pickle").read_bytes())
+    assert dataclasses.astuple(difference) == ("[0]", "dtype", "float32", "int32")
+    assert "[0]   traced  float32[] weak = 1.0  leaf" in str(description)
+
+
+def test_every_stable_name_is_in_a_stored_file():
+    texts = {
+        argument
+        for path in (TESTS / "stored").glob("*/*.pickle")
+        for _, argument, _ in pickletools.genops(path.read_bytes())
+        if isinstance(argument, str) and argument.startswith("_v1.")
+    }
+    assert texts == {f"_v1.{name}" for name in vars(sw._v1) if not name.startswith("__")}
+
+
+def exports(folder):
+    """By the JAX version that wrote them."""
+    version = lambda path: tuple(map(int, re.findall(r"\d+", path.name)))
+    return {version(path): path.read_bytes() for path in folder.glob("*.export")}
+
+
+@releases
+def test_our_part_of_every_export(folder):
+    nodes = [galaxy(), galaxy().profile]
+    assert exports(folder)
+    for blob in exports(folder).values():
+        for node in nodes:
+            assert f"stored_models:{type(node).__name__}\0".encode() in blob
+            aux = structure(node).node_data()[1]
+            found = re.findall(rb'\{"sapwood".*?\]\}', blob)
+            assert aux in [codec.decode(type(node), registry.load_aux, data) for data in found]
+
+
+@releases
+def test_the_latest_export_that_this_jax_could_read(folder):
+    blobs, model = exports(folder), as_float32(galaxy())
+    blob = blobs[max(version for version in blobs if version <= jax.__version_info__)]
+    assert_same_tree(jax.export.deserialize(bytearray(blob)).call(model), doubled(model))
+
+
+@releases
+def test_a_fresh_process_needs_no_set_up(folder, tmp_path):
+    source = """
+        import pickle, sys, jax
+        assert len(jax.tree.leaves(pickle.load(open(sys.argv[1], "rb")))) == 3
+    """
+    run_script(tmp_path, source, folder / "instance.pickle")
+
+
+@releases
+def test_a_fresh_process_finds_a_function_by_the_module_that_a_release_had_it_in(folder, tmp_path):
+    source = """
+        import pickle, sys
+        print(pickle.load(open(sys.argv[1], "rb"))[0][0].kind)
+    """
+    assert run_script(tmp_path, source, folder / "explanations.pickle") == "dtype\n"
+
+
+def test_todays_pickles_name_no_private_module():
+    for sample in stored_models.samples().values():
+        assert type(PublicUnpickler(io.BytesIO(pickle.dumps(sample))).load()) is type(sample)
+
+
+def test_todays_references_name_only_public_modules():
+    modules = {member.__module__ for member in stored_code.references().values()}
+    assert modules == {"sapwood", "sapwood.adapters"}
+
+
+def test_checkpoint_key_names():
+    names = lambda tree: [jax.tree_util.keystr(keys) for keys, _ in jax.tree.leaves_with_path(tree)]
+    assert names(galaxy()) == [".profile.centre[0]", ".profile.centre[1]", ".flux"]
+    assert names(sw.pack([np.float32(1), np.ones(2000)])) == [".buffers['float32']", ".large[0]"]
