@@ -17,7 +17,7 @@ NB_INLINE void apply(const AttributeOrder& order, PyObject* const* array, Attrib
 NodeClass::NodeClass(PyTypeObject* type, nb::tuple slots, nb::object find_order,
                      nb::object register_in)
     : register_class(register_in), has_dict_(has_instance_dict(type)), find_order_(find_order) {
-  for (nb::handle slot : slots) slots_.push_back({nb::borrow(slot), slot_offset(slot, type)});
+  for (nb::handle slot : slots) slots_.push_back({slot.attr("__name__"), slot_offset(slot, type)});
 }
 
 void NodeClass::start_afresh(nb::object find_order) {
@@ -38,7 +38,7 @@ NB_INLINE void NodeClass::collect(PyObject* obj, Names& names, Values& values) c
     nb::ft_object_guard guard(obj);
     for (const Slot& slot : slots_) {
       if (PyObject* value = slot_at(obj, slot.offset)) {
-        names.push_back(slot.descriptor.ptr());
+        names.push_back(slot.name.ptr());
         values.push_back(value);
       }
     }

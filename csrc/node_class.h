@@ -66,7 +66,7 @@ class NodeClass {
 
  private:
   struct Slot {
-    nb::object descriptor;
+    nb::object name;
     Py_ssize_t offset;
   };
   using Recent = std::array<AttributeOrder, 8>;

@@ -12,8 +12,7 @@ from support import Bag, Gaussian, rebuilt
 
 import sapwood as sw
 from sapwood import adapters
-from sapwood._backend import core
-from sapwood._backend.interface import CHILD
+from sapwood._backend import CHILD, core
 from sapwood._rules import classes, split
 from sapwood._rules.roles import Role
 

@@ -2,7 +2,7 @@
 
 There are two: the native core, built from `csrc/`, and its twin in `pure/`. `interface` is the
 contract that both keep, and `callbacks` is what the native core needs from Python. The layers above
-see only `core`, and never learn which one it is.
+import only from this module, and never learn which one it is.
 """
 
 import importlib
@@ -11,8 +11,10 @@ import os
 import warnings
 
 from sapwood._backend import callbacks
-from sapwood._backend.interface import Backend
+from sapwood._backend.interface import CHILD, AttributeOrder, Aux, Backend, Buffer, Layout, Plan
 from sapwood._errors import OptionError, SapwoodWarning
+
+__all__ = ["CHILD", "AttributeOrder", "Aux", "Buffer", "Layout", "Plan", "core"]
 
 _NATIVE = "sapwood._native"
 _ADVICE = (

@@ -34,7 +34,7 @@ class AttributeOrder(NamedTuple):
 
 
 FindOrder = Callable[[tuple[Any, ...]], AttributeOrder]
-"""It takes what an instance stores: its filled slots, by name or descriptor, then its keys."""
+"""It takes the names that an instance stores: those of its filled slots, then its dict's keys."""
 
 
 class Aux(Protocol):

@@ -15,9 +15,7 @@ from sapwood import _compat, _steps
 from sapwood._errors import LeafError, StructureError, brief, listing, type_name
 from sapwood._paths import patterns
 from sapwood._paths.cursor import Cursor, argument_cursors
-from sapwood._rules import classes, introspection
-from sapwood._rules.leaves import is_array, jax_type
-from sapwood._rules.wording import show
+from sapwood._rules import classes, introspection, leaves, wording
 from sapwood._steps import Step
 
 
@@ -31,7 +29,7 @@ class _Axes:
     def mismatch(self, cursor: Cursor, spec: Any) -> StructureError:
         given = f"a {type_name(spec)}" + (f" of {len(spec)}" if isinstance(spec, Sequence) else "")
         if cursor.inner is None:
-            actual, fix = show(cursor.value), "an int or None"
+            actual, fix = wording.show(cursor.value), "an int or None"
             if classes.can_register(type(cursor.value)):
                 fix += f", or pass {type_name(cursor.value)} to register_model"
         else:
@@ -43,7 +41,7 @@ class _Axes:
 
     def apply(self, spec: Any, cursor: Cursor) -> None:
         if spec is None or not (_compat.is_node(spec) or isinstance(spec, Mapping)):
-            if isinstance(spec, str | float | bool) or is_array(spec):
+            if isinstance(spec, str | float | bool) or leaves.is_array(spec):
                 raise StructureError(
                     f"{self.option} has {brief(spec)} for {cursor.label}. "
                     "An axis is an int or None."
@@ -116,7 +114,7 @@ class _Axes:
         for leaf, axis in self.of.items():
             if type(axis) is not int:
                 continue
-            if jax_type(leaf.value) is None:
+            if leaves.jax_type(leaf.value) is None:
                 raise LeafError(
                     f"Cannot map over {leaf.label}: it is a {type_name(leaf.value)}, not an array. "
                     "Give it the axis None, or pass its class to register_model."

@@ -15,8 +15,8 @@ from sapwood._batching import rows
 from sapwood._errors import LeafError, StructureError, listing, type_name
 from sapwood._explain.diff import structural_summary
 from sapwood._paths.cursor import Cursor, leaves_and_treedef
+from sapwood._rules import wording
 from sapwood._rules.leaves import can_stack
-from sapwood._rules.wording import show
 
 _Tree = TypeVar("_Tree")
 
@@ -90,7 +90,7 @@ def unstack(tree: _Tree) -> list[_Tree]:
     for leaf in leaves:
         if not getattr(leaf.value, "shape", ()):
             raise StructureError(
-                f"Cannot unstack {leaf.label}: {show(leaf.value)} has no leading axis. "
+                f"Cannot unstack {leaf.label}: {wording.show(leaf.value)} has no leading axis. "
                 "Broadcast it to the others' length first."
             )
         by_size.setdefault(leaf.value.shape[0], []).append(leaf)

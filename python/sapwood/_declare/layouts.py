@@ -4,15 +4,13 @@ A backend knows nothing of fields or options. When it meets a new set of attribu
 `find_order`, and gets a layout: the kept names in leaf order, each with its role and JAX's key.
 """
 
-import types
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
-from sapwood._backend import core
-from sapwood._backend.interface import AttributeOrder, Aux, Layout
+from sapwood._backend import AttributeOrder, Aux, Layout, core
 from sapwood._rules import classes
 from sapwood._rules.roles import TRACED_NAMES, Role
 
@@ -40,10 +38,10 @@ def layout_for(
 def find_order(
     cls: type, reduce_aux: Callable[[Aux], Any], stored: Sequence[Any]
 ) -> AttributeOrder:
-    """How to read an instance that stores these filled slots and `__dict__` keys."""
+    """How to read an instance that stores these names: those of its slots, then its dict's."""
     with classes.lock:
         rules = classes.rules_of(cls)
-        position = {_stored_name(name): index for index, name in enumerate(stored)}
+        position = {name: index for index, name in enumerate(stored)}
         traced_names_at = position.pop(TRACED_NAMES, -1)
         roles = {n: role for n in position if (role := rules.role_of(n)) is not Role.TRANSIENT}
         names = tuple(rules.in_leaf_order(tuple(roles)))
@@ -55,10 +53,6 @@ def _after_rebuild(obj: object) -> None:
     """The hook is looked up afresh, since a layout outlives a change of its class's options."""
     if hook := classes.rules_of(type(obj)).after_rebuild:
         hook(obj)
-
-
-def _stored_name(name: object) -> object:
-    return name.__name__ if isinstance(name, types.MemberDescriptorType) else name
 
 
 def _key(name: object) -> object:

@@ -13,9 +13,8 @@ from sapwood._rules.roles import SPLIT_BY_VALUE, TRACED_NAMES
 
 
 def _can_be_static(value: object) -> bool:
-    if type(value) in (float, int):
-        return True
-    return split.can_pin(value) and static_keys.same_static(value, value)
+    is_number = type(value) in (float, int)  # This is the usual case, and needs no further look.
+    return is_number or (split.can_pin(value) and bool(static_keys.key_if_any(value)))
 
 
 def mark(instance: Any, *, fixed: Iterable[str] = (), free: Iterable[str] = ()) -> None:

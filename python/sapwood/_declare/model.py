@@ -29,14 +29,10 @@ class _Survey:
         self.rules: dict[type, ClassRules] = {}
 
     def takes(self, cls: type) -> bool:
-        if cls in self.attributes:
-            return True
-        if cls in classes.registered or (
-            not issubclass(cls, self.opaque)
-            and classes.can_register(cls)
-            and not classes.is_foreign(cls)
-        ):
-            self.attributes[cls] = set()
+        is_known = cls in self.attributes or cls in classes.registered
+        is_allowed = is_known or (not issubclass(cls, self.opaque) and classes.can_register(cls))
+        if is_known or (is_allowed and not classes.is_foreign(cls)):
+            self.attributes.setdefault(cls, set())
         return cls in self.attributes
 
     def walk(self, model: object) -> None:

@@ -9,8 +9,7 @@ import types
 from typing import Any, NamedTuple
 
 from sapwood._errors import OptionError, listing, nearest
-from sapwood._rules import classes, introspection
-from sapwood._rules.float_hints import annotations_of, constructors
+from sapwood._rules import classes, float_hints
 from sapwood._rules.roles import FIELD_ROLES, DataclassRules, Option, is_sapwood_dataclass
 
 _Seen = dict[type, set[Any]]
@@ -59,18 +58,14 @@ def _targets(request: Request, seen: _Seen) -> list[type]:
         cls: _mentioned_names(cls) | seen[cls] for cls in reached if not is_sapwood_dataclass(cls)
     }
     targets = [cls for cls in known if request.name in known[cls] or _takes_any_attribute(cls)]
-    declaring = [
-        cls
-        for cls in reached
-        if cls not in known
-        and any(field.name == request.name for field in introspection.fields_of(cls))
-    ]
-    for cls in declaring:
-        role = DataclassRules(cls).role_of(request.name)
+    dataclasses = [DataclassRules(cls) for cls in reached if cls not in known]
+    declaring = [rules for rules in dataclasses if request.name in rules.fields]
+    for rules in declaring:
+        role = rules.role_of(request.name)
         declared = next(option for option in FIELD_ROLES if FIELD_ROLES[option] is role)
         if declared != request.option:
             raise OptionError(
-                f"{said}, but the dataclass {cls.__name__} declares that field "
+                f"{said}, but the dataclass {rules.cls.__name__} declares that field "
                 f"{declared}. Change it there, or write 'Class.{request.name}'."
             )
     if not targets and not declaring:
@@ -87,7 +82,7 @@ def _mentioned_names(cls: type) -> set[str]:
     """Every name that the class declares or its methods use: a superset of its attributes."""
     names: set[str] = set()
     for base in cls.__mro__[:-1]:
-        names |= vars(base).keys() | annotations_of(base).keys()
+        names |= vars(base).keys() | float_hints.annotations_of(base).keys()
         for member in vars(base).values():
             inner = (getattr(member, part, None) for part in ("fget", "fset", "func", "__func__"))
             for function in (member, *inner):
@@ -100,5 +95,5 @@ def _mentioned_names(cls: type) -> set[str]:
 
 def _takes_any_attribute(cls: type) -> bool:
     """Whether nothing in the class limits what its instances are given."""
-    _, init = next(constructors(cls), (cls, None))
+    _, init = next(float_hints.constructors(cls), (cls, None))
     return init is None or bool(init.__code__.co_flags & inspect.CO_VARKEYWORDS)

@@ -13,8 +13,7 @@ from typing import Any
 
 import jax
 
-from sapwood._backend import core
-from sapwood._backend.interface import CHILD, Aux
+from sapwood._backend import CHILD, Aux, core
 from sapwood._declare import cached_properties, layouts
 from sapwood._declare.special_methods import WrappedMethod
 from sapwood._errors import DeclarationError, type_name

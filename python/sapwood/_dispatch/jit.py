@@ -18,13 +18,12 @@ import jax
 import numpy as np
 
 from sapwood import _compat
-from sapwood._backend import core
-from sapwood._backend.interface import Buffer, Plan
+from sapwood._backend import Buffer, Plan, core
 from sapwood._batching.buffers import cutter_for
 from sapwood._errors import LeafError, SapwoodError
 from sapwood._paths.cursor import argument_cursors
+from sapwood._rules import wording
 from sapwood._rules.leaves import WEAK_TYPES
-from sapwood._rules.wording import leaf_problem
 from sapwood._stable import stable
 from sapwood._storage.packing import Members, Piece
 
@@ -194,7 +193,7 @@ class Jitted(core.Caller, Generic[_Args, _Result]):  # type: ignore[misc,name-de
         args, kwargs, _ = self._without_statics(args, kwargs)
         for cursor in argument_cursors(self._fn, args, kwargs):
             for leaf in cursor.leaves():
-                if problem := leaf_problem(leaf.value):
+                if problem := wording.leaf_problem(leaf.value):
                     name = getattr(self._fn, "__name__", "the function")
                     raise LeafError(f"Cannot pass {leaf.path} to {name}: {problem}") from None
 

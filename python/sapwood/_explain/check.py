@@ -13,9 +13,7 @@ import numpy as np
 from sapwood._errors import CheckError, SapwoodError, StructureError, type_name
 from sapwood._explain.laws import Copies, Trial, first_line
 from sapwood._paths.cursor import Cursor
-from sapwood._rules import closures, contents, introspection
-from sapwood._rules.leaves import is_array
-from sapwood._rules.wording import leaf_problem
+from sapwood._rules import closures, contents, introspection, leaves, wording
 
 
 def _is_mutable(value: object) -> bool:
@@ -48,7 +46,7 @@ class _Checker:
             return Copies(introspection.shallow_copy(value), object())
         if is_leaf:
             self.note_traced(cursor)
-            if problem := leaf_problem(value):
+            if problem := wording.leaf_problem(value):
                 self.report(cursor, problem)
             return Copies(value.copy() if isinstance(value, np.ndarray) else value, object())
         if id(value) in self.seen and _is_mutable(value):
@@ -66,7 +64,7 @@ class _Checker:
         return copies
 
     def note_traced(self, leaf: Cursor) -> None:
-        if is_array(leaf.value):
+        if leaves.is_array(leaf.value):
             self.traced[id(leaf.value)] = leaf
         for above in itertools.islice(leaf.lineage(), 1, None):
             if id(above.value) in self.traced:

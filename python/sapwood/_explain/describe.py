@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 from sapwood import _steps
 from sapwood._errors import type_name
 from sapwood._paths.cursor import Cursor
-from sapwood._rules import classes, introspection, split
-from sapwood._rules.contents import is_container
+from sapwood._rules import classes, contents, introspection, split
 from sapwood._rules.leaves import is_array, is_scalar, jax_type
 from sapwood._rules.roles import Role
 from sapwood._rules.wording import show
@@ -72,7 +71,9 @@ class Description:
 
 def _why(cursor: Cursor) -> str:
     """Why the nearest class above this place made it traced or static."""
-    member = next(p for p in cursor.lineage() if not p.parent or not is_container(p.parent.value))
+    member = cursor
+    while member.parent and contents.is_container(member.parent.value):
+        member = member.parent
     owner = member.parent
     if owner is None:
         return "leaf" if cursor.inner is None else ""
@@ -92,7 +93,7 @@ def _row(cursor: Cursor) -> _Row:
     if cursor.is_static:
         return _Row(path, "static", show(value), _why(cursor))
     if cursor.inner is not None:
-        is_foreign = not (cursor.is_registered or value is None or is_container(value))
+        is_foreign = not (cursor.is_registered or value is None or contents.is_container(value))
         shown = "None" if value is None else type_name(value)
         return _Row(path, "node", shown, "registered by other code" if is_foreign else "")
     aval = jax_type(value)
@@ -100,9 +101,8 @@ def _row(cursor: Cursor) -> _Row:
         is_new = classes.can_register(type(value))
         return _Row(path, "opaque", show(value), "not registered" if is_new else "not a JAX type")
     shown = f"{aval.dtype}{list(aval.shape)}{' weak' if aval.weak_type else ''}"
-    return _Row(
-        path, "traced", f"{shown} = {show(value)}" if is_scalar(value) else shown, _why(cursor)
-    )
+    shown += f" = {show(value)}" if is_scalar(value) else ""
+    return _Row(path, "traced", shown, _why(cursor))
 
 
 def _transient_rows(cursor: Cursor) -> Iterator[_Row]:
@@ -134,7 +134,7 @@ def describe(tree: Any) -> Description:
     rows: list[_Row] = []
     count: collections.Counter[str] = collections.Counter()
     for cursor in Cursor(tree).walk():
-        if not cursor.is_static and cursor.inner and is_container(cursor.value):
+        if not cursor.is_static and cursor.inner and contents.is_container(cursor.value):
             continue  # The paths of its items show it.
         transient = list(_transient_rows(cursor))
         if len(rows) < _MOST_ROWS:

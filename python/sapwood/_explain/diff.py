@@ -10,11 +10,10 @@ from typing import Any
 
 import jax
 
-from sapwood._backend.interface import CHILD
+from sapwood._backend import CHILD
 from sapwood._errors import brief, type_name
 from sapwood._paths.cursor import Cursor
-from sapwood._rules.leaves import jax_type
-from sapwood._rules.static_keys import same_static
+from sapwood._rules import leaves, static_keys
 from sapwood._rules.wording import show
 
 
@@ -45,7 +44,7 @@ def _placement(leaf: Any) -> Any:
 
 
 def _leaf_differences(a: Cursor, b: Cursor) -> Iterator[Difference]:
-    left, right = jax_type(a.value), jax_type(b.value)
+    left, right = leaves.jax_type(a.value), leaves.jax_type(b.value)
     if left is None or right is None:
         if type(a.value) is not type(b.value) or left is not right:
             yield Difference(a.path, "type", *_sides(a.value, b.value))
@@ -100,7 +99,9 @@ def _node_differences(a: Cursor, b: Cursor) -> Iterator[Difference]:
 
 
 def _same_static(owner: Cursor, first: Any, second: Any) -> bool:
-    return first is second or (same_static if owner.is_registered else _equal)(first, second)
+    return first is second or (static_keys.same_static if owner.is_registered else _equal)(
+        first, second
+    )
 
 
 def _aux_sides(a: Cursor, b: Cursor) -> tuple[str, str]:

@@ -13,7 +13,6 @@ from sapwood._declare.dataclass import equality
 from sapwood._errors import listing, type_name
 from sapwood._paths.cursor import Cursor
 from sapwood._rules import contents, introspection, leaves, static_keys
-from sapwood._rules.leaves import is_array
 from sapwood._rules.wording import show
 
 _BYPASS_INIT = "Rebuild with object.__new__, or leave the class to register_model."
@@ -43,7 +42,7 @@ def _identical(first: Any, second: Any) -> bool:
 
 
 def _holds_array(value: Any) -> bool:
-    return any(map(is_array, contents.innermost_items(value)))
+    return any(map(leaves.is_array, contents.innermost_items(value)))
 
 
 def first_line(error: Exception) -> str:

@@ -16,8 +16,7 @@ import jax
 
 from sapwood._declare.marking import mark
 from sapwood._errors import SapwoodWarning
-from sapwood._rules import classes
-from sapwood._rules.adapters import Adapter
+from sapwood._rules import adapters, classes
 
 _THEIR_REGISTRIES = {
     "autofit.jax.pytrees": "_REGISTERED_INSTANCE_CLASSES",
@@ -30,7 +29,7 @@ def _load(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-class AutofitAdapter(Adapter):
+class AutofitAdapter(adapters.Adapter):
     _awaited_package = "autofit"
     _serial_names = ("id",)  # autofit copies the model's id to the instance, whatever its class.
 
@@ -149,9 +148,8 @@ class AutofitAdapter(Adapter):
         if source_type != "tuple":
             return value is source or (source_type == "constant" and value is source.value)
         members = vars(source).values()
-        if type(value) is not tuple or any(
-            self.source_type(type(m)) in ("prior", "compound") for m in members
-        ):
+        is_free = (self.source_type(type(member)) in ("prior", "compound") for member in members)
+        if type(value) is not tuple or any(is_free):
             return False
         return all(any(self.is_fixed(member, item) for member in members) for item in value)
 
@@ -160,7 +158,7 @@ def _may_be_ints(value: Any) -> bool:
     return type(value[0] if type(value) is tuple and value else value) is int
 
 
-class AutoarrayAdapter(Adapter):
+class AutoarrayAdapter(adapters.Adapter):
     """autoarray's arrays get autoarray's own flattening, which its later code relies on."""
 
     _awaited_package = "autoarray"

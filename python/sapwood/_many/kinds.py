@@ -19,8 +19,7 @@ from typing import Any, NamedTuple
 import jax
 
 from sapwood import _compat, _steps
-from sapwood._backend import core
-from sapwood._backend.interface import CHILD
+from sapwood._backend import CHILD, core
 from sapwood._batching import stacking
 from sapwood._errors import LeafError, OptionError, SapwoodError, type_name
 from sapwood._many import host_columns
@@ -101,10 +100,7 @@ def _require_equal(keys: Iterable[Any]) -> None:
 
 def _static_key(value: object) -> Hashable:
     """Equal for values that a compiled function could not tell apart; at worst, the identity."""
-    try:
-        return static_keys.static_key(value, False, object, "")
-    except SapwoodError:
-        return id(value)
+    return static_keys.key_if_any(value) or id(value)
 
 
 def _is_mappable(value: object) -> bool:

@@ -49,11 +49,7 @@ def run(
 
 
 def _trace(
-    fn: Callable[[Any], Any],
-    kind: Kind,
-    tracers: HostTracers,
-    batch_size: int | None,
-    is_sum: bool,
+    fn: Callable[[Any], Any], kind: Kind, tracers: HostTracers, batch_size: int | None, is_sum: bool
 ) -> results.Outcome:
     count = len(kind.members)
     forms: list[results.Form] = []

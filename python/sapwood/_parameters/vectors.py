@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sapwood import _compat
-from sapwood._backend.interface import Buffer
+from sapwood._backend import Buffer
 from sapwood._batching import rows
 from sapwood._batching.buffers import block_from, compact, cutter_of_blocks
 from sapwood._parameters.numbering import Indices, LeafType, Numbering

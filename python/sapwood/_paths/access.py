@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 
 from sapwood import _compat
 from sapwood._arguments import by_pattern
-from sapwood._backend import core
-from sapwood._backend.interface import CHILD
+from sapwood._backend import CHILD, core
 from sapwood._declare import registry
 from sapwood._errors import PathError, listing
 from sapwood._paths import patterns

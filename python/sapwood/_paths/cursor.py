@@ -12,8 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from sapwood import _compat, _steps
-from sapwood._backend import core
-from sapwood._backend.interface import CHILD, Layout
+from sapwood._backend import CHILD, Layout, core
 from sapwood._errors import StructureError, brief
 from sapwood._rules import classes, cycles, introspection
 from sapwood._rules.leaves import NON_FLOAT_ATOMS

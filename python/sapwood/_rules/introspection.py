@@ -60,8 +60,8 @@ def compares_by_identity(cls: type) -> bool:
 
 def is_cached_property(cls: type, name: object) -> bool:
     """Whether the attribute is a `cached_property`, or another library's copy of one."""
-    kinds = type(find_in_mro(cls, name)).__mro__
-    return any(kind.__name__.replace("_", "").lower() == "cachedproperty" for kind in kinds)
+    bases = type(find_in_mro(cls, name)).__mro__
+    return any(base.__name__.replace("_", "").lower() == "cachedproperty" for base in bases)
 
 
 def dict_descriptor(cls: type) -> Any:

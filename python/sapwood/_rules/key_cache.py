@@ -7,11 +7,10 @@ those can be edited by force, so each use checks that they still hold the very s
 import functools
 import itertools
 import operator
-import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from sapwood._by_id import forget_with
+from sapwood import _by_id
 from sapwood._rules import classes, closures, introspection, leaves
 from sapwood._rules.scanning import TypeCategory, category_of
 
@@ -20,13 +19,8 @@ _IMMUTABLE = (TypeCategory.STATIC_BY_IDENTITY, TypeCategory.STATIC_BY_VALUE)
 _Snapshots = list[tuple[Any, tuple[Any, ...]]]
 
 
-class _Entry(NamedTuple):
-    key: tuple[Any, ...]
-    snapshots: _Snapshots  # None stands for the value itself, which must be free to die.
-    watcher: weakref.ref[Any]
-
-
-_entries: dict[int, _Entry] = {}
+_entries: dict[int, tuple[tuple[Any, ...], _Snapshots]] = {}
+"""Each key, with its snapshots. In those, None stands for the value, which must be free to die."""
 
 
 def _fields(holder: Any) -> tuple[Any, ...]:
@@ -73,12 +67,13 @@ def recall(value: object) -> tuple[Any, ...] | None:
     entry = _entries.get(id(value))
     if entry is None:
         return None
-    for holder, before in entry.snapshots:
+    key, snapshots = entry
+    for holder, before in snapshots:
         now = _fields(value if holder is None else holder)
         if len(now) != len(before) or not all(map(operator.is_, now, before)):
             _entries.pop(id(value), None)
             return None
-    return entry.key
+    return key
 
 
 def remember(value: object, make_key: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
@@ -87,5 +82,5 @@ def remember(value: object, make_key: Callable[[], tuple[Any, ...]]) -> tuple[An
     key = make_key()
     if snapshots:
         snapshots[0] = None, snapshots[0][1]
-        _entries[id(value)] = _Entry(key, snapshots, forget_with(value, _entries))
+        _by_id.remember(_entries, value, (key, snapshots))
     return key

@@ -15,18 +15,10 @@ from typing import Any
 import numpy as np
 
 from sapwood import _compat
-from sapwood._errors import SapwoodWarning, StaticValueError, type_name
-from sapwood._rules import (
-    classes,
-    closures,
-    contents,
-    cycles,
-    introspection,
-    key_cache,
-    roles,
-    scanning,
-)
-from sapwood._rules.leaves import NON_FLOAT_ATOMS, is_array
+from sapwood._errors import SapwoodError, SapwoodWarning, StaticValueError, type_name
+from sapwood._rules import classes, closures, contents, cycles, introspection, key_cache, leaves
+from sapwood._rules.roles import MAY_BE_TRACED
+from sapwood._rules.scanning import Holds, TypeCategory, category_of, holds_parameters, scan
 from sapwood._steps import attribute
 
 _warned: set[tuple[type, object]] = set()
@@ -65,6 +57,7 @@ class _Equal(_Same):
 
 
 def _float_key(number: Any) -> object:
+    """It tells 0.0 from -0.0, and makes all NaNs one."""
     return "nan" if number != number else (number, math.copysign(1.0, number))
 
 
@@ -91,7 +84,7 @@ class _Keyer:
 
     def key(self, value: Any, strict: bool, depth: int) -> tuple[Any, ...]:
         cls = type(value)
-        if cls in NON_FLOAT_ATOMS:
+        if cls in leaves.NON_FLOAT_ATOMS:
             return cls, value
         if cls is float:
             return cls, _float_key(value)
@@ -108,7 +101,7 @@ class _Keyer:
         )
 
     def new_key(self, value: Any, strict: bool, depth: int) -> tuple[Any, ...]:
-        if is_array(value):
+        if leaves.is_array(value):
             what = "a traced value" if isinstance(value, _compat.Tracer) else "an array"
             raise self.refuse(
                 f"{what} ({type_name(value)})",
@@ -127,15 +120,13 @@ class _Keyer:
         cls = type(value)
         if closures.leads_back(value, self.owner):
             raise self.refuse_owner()
-        if scanning.category_of(value) is scanning.TypeCategory.STATIC_BY_IDENTITY:
+        if category_of(value) is TypeCategory.STATIC_BY_IDENTITY:
             return (_Same(value),)
         if cls is types.MethodType:
             return cls, _Same(value.__func__), self.receiver_key(value.__self__, depth)
         if cls is functools.partial:
             return cls, self.key((value.func, value.args, value.keywords), False, depth + 1)
-        if isinstance(value, float | np.floating):
-            return cls, _float_key(value)
-        if isinstance(value, complex | np.complexfloating):
+        if isinstance(value, float | complex | np.inexact):
             return cls, _float_key(value.real), _float_key(value.imag)
         # The contents come first, since an array inside is the likeliest cause of a failed hash.
         inside = None if classes.is_opaque(cls) else self.key_of_contents(value, False, depth)
@@ -152,7 +143,7 @@ class _Keyer:
     def receiver_key(self, receiver: object, depth: int) -> object:
         if type(receiver) not in classes.registered:
             return _Same(receiver)
-        if scanning.holds_parameters([child for _, child in contents.possible_children(receiver)]):
+        if holds_parameters([child for _, child in contents.possible_children(receiver)]):
             raise self.refuse(
                 f"a method of a {type_name(receiver)} that has parameters",
                 "Gradients would not reach them. Store that part itself, or "
@@ -174,13 +165,9 @@ class _Keyer:
     def warn_if_hiding(self, holder: object, items: tuple[Any, ...]) -> None:
         """Parameters must not turn static unnoticed, just because JAX cannot see into a holder."""
         site, owner = (self.cls, self.name), classes.registered.get(self.cls)
-        if (
-            not owner
-            or site in _warned
-            or owner.rules.role_of(self.name) not in roles.MAY_BE_TRACED
-        ):
+        if not owner or site in _warned or owner.rules.role_of(self.name) not in MAY_BE_TRACED:
             return
-        if scanning.scan(items) & (scanning.Holds.TRACED | scanning.Holds.UNREGISTERED):
+        if scan(items) & (Holds.TRACED | Holds.UNREGISTERED):
             warnings.warn(
                 f"{attribute(*site)} holds a {type_name(holder)} with floats or parts of a model "
                 "in it. JAX cannot look inside, so they are constants, and get no gradient. Use a "
@@ -213,12 +200,17 @@ def static_key(
     return key_cache.recall(value) or _Keyer(owner, cls, name).key(value, strict, depth)
 
 
+def key_if_any(value: object) -> tuple[Any, ...] | None:
+    """The key of a value that is no attribute of anything, or None if it could not be static."""
+    try:
+        return static_key(value, False, object, "")
+    except SapwoodError:
+        return None
+
+
 def same_static(first: object, second: object) -> bool:
     """Whether both can be static, and are the same there."""
-    try:
-        return static_key(first, False, object, "") == static_key(second, False, object, "")
-    except (StaticValueError, cycles.TooDeep):
-        return False
+    return (key := key_if_any(first)) is not None and key == key_if_any(second)
 
 
 def snapshot(value: Any, depth: int = 0) -> Any:

@@ -16,15 +16,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from sapwood._backend import core
-from sapwood._backend.interface import CHILD, Aux
+from sapwood._backend import CHILD, Aux, core
 from sapwood._errors import FormatError, StaticValueError, brief, type_name
 from sapwood._rules import classes, introspection
 from sapwood._steps import attribute
 from sapwood._storage.packing import Packing, packing_for
 
 VERSION = 1
-_COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, list, set, frozenset)}
+_COLLECTIONS: dict[str, Any] = {cls.__name__: cls for cls in (tuple, list, set, frozenset)}
 _PUBLIC_MODULES = ("jax.nn", "jax.numpy", "jax.lax", "jax.scipy.special", "numpy")
 _DAMAGE = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
@@ -166,8 +165,8 @@ class _Decoder(NamedTuple):
                 return bytes.fromhex(text)
             case ["complex", str(real), str(imag)]:
                 return complex(float.fromhex(real), float.fromhex(imag))
-            case [str(kind), *items] if kind in _COLLECTIONS:
-                return _COLLECTIONS[kind](map(self.value, items))
+            case [str(tag), *items] if tag in _COLLECTIONS:
+                return _COLLECTIONS[tag](map(self.value, items))
             case ["dict", *pairs]:
                 return {self.value(key): self.value(item) for key, item in pairs}
             case ["enum", str(name), member]:
@@ -209,8 +208,8 @@ class _Decoder(NamedTuple):
                 return core.unflatten(self.aux(cls, rows), children)
             case ["NoneType", _, _]:
                 return None
-            case ["tuple" | "list" as kind, _, _]:
-                return _COLLECTIONS[kind](children)
+            case ["tuple" | "list" as tag, _, _]:
+                return _COLLECTIONS[tag](children)
             case ["dict", _, keys]:
                 return dict(zip(self.value(keys), children, strict=True))
             case ["namedtuple", _, str(name)]:

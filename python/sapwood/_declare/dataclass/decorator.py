@@ -17,16 +17,8 @@ from sapwood._declare import cached_properties, registry
 from sapwood._declare.dataclass import equality, methods, transients
 from sapwood._declare.special_methods import WrappedMethod
 from sapwood._errors import DeclarationError, OptionError, SapwoodWarning, brief, nearest
-from sapwood._rules import classes, introspection
-from sapwood._rules.introspection import fields_of
-from sapwood._rules.roles import (
-    DECLARATION,
-    DataclassRules,
-    Option,
-    Role,
-    is_sapwood_dataclass,
-    marked_as,
-)
+from sapwood._rules import classes, introspection, roles
+from sapwood._rules.roles import DECLARATION, DataclassRules, Option, Role, is_sapwood_dataclass
 from sapwood._stable import stable
 
 _Class = TypeVar("_Class", bound=type)
@@ -153,7 +145,7 @@ def _check_same_options(cls: Any, options: dict[str, bool]) -> None:
 
 
 def _checked_options(cls: type, named: list[tuple[str, Option]]) -> dict[str, Option]:
-    fields = {field.name: field for field in fields_of(cls)}
+    fields = {field.name: field for field in introspection.fields_of(cls)}
     for name in _HELPERS.keys() & fields.keys():
         raise OptionError(
             f"{cls.__name__}.{name} cannot be a field: the name is for a method. Rename it."
@@ -166,7 +158,8 @@ def _checked_options(cls: type, named: list[tuple[str, Option]]) -> dict[str, Op
                 f"{option}_fields names {name!r}, which is no field of {cls.__name__}."
                 f"{nearest(name, fields)}"
             )
-        if (options.get(name) or marked_as(fields[name].metadata)) not in (None, "dynamic", option):
+        earlier_option = options.get(name) or roles.marked_as(fields[name].metadata)
+        if earlier_option not in (None, "dynamic", option):
             raise OptionError(f"{cls.__name__}.{name} is both static and transient. Choose one.")
         options[name] = option
     return options
@@ -199,9 +192,8 @@ def _repoint_closures(old: type, new: type) -> None:
     """`slots=True` makes a new class, but `super()` and a frozen `__setattr__` name the old one."""
     for member in vars(new).values():
         for function in _functions_in(member):
-            for name, cell in zip(
-                function.__code__.co_freevars, function.__closure__ or (), strict=True
-            ):
+            names, cells = function.__code__.co_freevars, function.__closure__ or ()
+            for name, cell in zip(names, cells, strict=True):
                 if name in ("__class__", "cls") and cell.cell_contents is old:
                     cell.cell_contents = new
 
@@ -244,7 +236,8 @@ def _add_methods(cls: Any, rules: DataclassRules) -> None:
 
 
 def _warn_of_cut_gradients(cls: type, rules: DataclassRules) -> None:
-    inherited = {f for base in cls.__bases__ if is_sapwood_dataclass(base) for f in fields_of(base)}
+    bases = filter(is_sapwood_dataclass, cls.__bases__)
+    inherited = {field for base in bases for field in introspection.fields_of(base)}
     for name, field in rules.fields.items():
         if not field.init and rules.role_of(name) is Role.TRACED_FIELD and field not in inherited:
             warnings.warn(

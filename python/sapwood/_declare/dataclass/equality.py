@@ -45,7 +45,7 @@ def equal(first: Any, second: Any) -> bool:
         return _equal_arrays(first, second)
     if isinstance(first, dict) and isinstance(second, dict):
         return first.keys() == second.keys() and all(equal(first[k], second[k]) for k in first)
-    if any(isinstance(first, kind) and isinstance(second, kind) for kind in (tuple, list)):
+    if any(isinstance(first, cls) and isinstance(second, cls) for cls in (tuple, list)):
         return len(first) == len(second) and all(map(equal, first, second))
     return bool(first == second)
 

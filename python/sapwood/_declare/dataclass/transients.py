@@ -8,12 +8,7 @@ import dataclasses
 import reprlib
 from typing import Any
 
-from sapwood._declare.dataclass.methods import (
-    dataclass_rules,
-    default_of,
-    has_default,
-    is_generated,
-)
+from sapwood._declare.dataclass import methods
 from sapwood._declare.special_methods import WrappedMethod
 from sapwood._rules import introspection
 from sapwood._stable import stable
@@ -35,11 +30,11 @@ class _TransientDefaults(WrappedMethod):
 
     def __call__(self, obj: Any, /, *args: Any) -> Any:
         (name,) = args
-        rules = dataclass_rules(type(obj))
+        rules = methods.dataclass_rules(type(obj))
         field = rules.fields.get(name)
         if field is not None and name not in rules.kept_names:
-            if has_default(field):
-                value = default_of(field)
+            if methods.has_default(field):
+                value = methods.default_of(field)
                 introspection.store(obj, name, value)
                 return value
             raise AttributeError(
@@ -69,7 +64,7 @@ def _set_state(self: Any, state: list[Any]) -> None:
 def allow_for(cls: Any) -> None:
     """Replace those of the standard decorator's methods that expect every field to be there."""
     _TransientDefaults.install(cls)
-    if is_generated(vars(cls).get("__repr__")):
+    if methods.is_generated(vars(cls).get("__repr__")):
         cls.__repr__ = _repr
     pickled_by = (vars(cls).get(name) for name in ("__getstate__", "__setstate__"))
     if all(getattr(method, "__module__", None) == "dataclasses" for method in pickled_by):
