@@ -106,6 +106,7 @@ NB_NOINLINE void NodeClass::read_afresh(PyObject* obj, Refs<>& held, Attributes&
   nb::object answer = find_order(stored);
   order.layout_object = answer[0];
   order.layout = &nb::cast<const Layout&>(order.layout_object);
+  order.positions.reserve(names.size());
   for (nb::handle position : answer[1]) order.positions.push_back(nb::cast<uint32_t>(position));
   order.traced_names_at = nb::cast<Py_ssize_t>(answer[2]);
   apply(order, held.begin(), out);

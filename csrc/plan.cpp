@@ -39,7 +39,12 @@ class Outline {
     });
   }
 
-  uint64_t key() const { return hash_ >> 34; }  // It fits in a one-digit Python int.
+  // Only a lookup among many plans needs this. It fits in a one-digit Python int.
+  uint64_t key() const {
+    uint64_t digest = 0;
+    for (uintptr_t code : codes) digest = digest * 33 + code;
+    return mix(0, digest) >> 34;
+  }
 
  private:
   template <typename Walk>
@@ -52,10 +57,7 @@ class Outline {
     return true;
   }
 
-  NB_INLINE void add(uintptr_t code) {
-    codes.push_back(code);
-    hash_ = mix(hash_, code);
-  }
+  NB_INLINE void add(uintptr_t code) { codes.push_back(code); }
 
   NB_INLINE void add_leaf(PyObject* leaf, bool is_host_scalar) {
     // The types of host scalars are static or belong to NumPy, so they need no holding.
@@ -145,7 +147,6 @@ class Outline {
   }
 
   bool typed_ = false;
-  uint64_t hash_ = 0;
 };
 
 namespace {

@@ -4,6 +4,7 @@
 // ordinary flatten runs no Python code. A test holds the two together.
 #pragma once
 
+#include "layout.h"
 #include "types.h"
 
 namespace sapwood {
@@ -28,10 +29,11 @@ NB_INLINE bool decide(Role role, PyObject* value, nb::handle register_class, con
 }
 
 // Whether the next flatten would make this child static, or register a placeholder in it.
-NB_INLINE bool needs_traced_name(Role role, PyObject* child, const Site& site) {
-  if (!looks_at_value(role) || is_plainly_traced(child)) return false;
-  unsigned holds = scan(child, Py_None, site);
-  return (holds & kUnregistered) || !decide_by_holds(role, holds);
+NB_INLINE bool needs_traced_name(const Layout& layout, const Layout::Attribute& attribute,
+                                 PyObject* child) {
+  if (!looks_at_value(attribute.role) || is_plainly_traced(child)) return false;
+  unsigned holds = scan(child, Py_None, {layout.cls, attribute.name, Py_None});
+  return (holds & kUnregistered) || !decide_by_holds(attribute.role, holds);
 }
 
 // Whether the next flatten would trace this static value, unless it is pinned.

@@ -54,11 +54,11 @@ nb::object unflatten(const Aux& aux, PyObject* const* children) {
   Refs<2> copies;
   for (const Layout::Attribute& attribute : layout.attributes) {
     PyObject* value = aux.value(values.size());
-    Site site{layout.cls, attribute.name, Py_None};
     if (value == callbacks.child.ptr()) {
       value = *children++;
-      if (needs_traced_name(attribute.role, value, site)) traced_names.push_back(attribute.name);
+      if (needs_traced_name(layout, attribute, value)) traced_names.push_back(attribute.name);
     } else if (!aux.copied.empty() && aux.copied[values.size()]) {
+      Site site{layout.cls, attribute.name, Py_None};
       nb::object copy = naming_depth_errors(site, value, [&] { return snapshot(value); });
       copies.push_back(value = copy.ptr());
     }

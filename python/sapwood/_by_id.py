@@ -1,24 +1,19 @@
-"""Remembers a fact about an object for as long as the object lives.
+"""Keeps a table that is keyed by `id` truthful.
 
-Several modules keep such facts about objects that they may neither hash nor add attributes to, so
-their tables are plain dicts keyed by `id`, which are quick to read. An address is reused as soon as
-its object dies, so every entry must be added through `remember`.
+Several modules remember facts about objects that they may neither hash nor add attributes to. An
+address is reused as soon as its object dies, so each entry must go when its object does.
 """
 
 import weakref
 from typing import Any
 
-_watchers: dict[tuple[int, int], weakref.ref[Any]] = {}
 
-
-def remember(table: dict[int, Any], obj: object, fact: Any) -> None:
-    """Set `table[id(obj)]`, and remove it when `obj` dies. The fact must not keep `obj` alive."""
+def forget_with(obj: object, *tables: dict[int, Any]) -> weakref.ref[Any]:
+    """Remove `id(obj)` from the tables when `obj` dies. The caller must keep the result alive."""
     address = id(obj)
-    key, watchers = (id(table), address), _watchers  # The globals may be gone when Python exits.
 
     def forget(_: object) -> None:
-        table.pop(address, None)
-        watchers.pop(key, None)
+        for table in tables:
+            table.pop(address, None)
 
-    watchers[key] = weakref.ref(obj, forget)
-    table[address] = fact
+    return weakref.ref(obj, forget)

@@ -15,7 +15,8 @@ BARE = rf"""(?:[^\[\]'"]|{QUOTED})+"""
 """This may stand between a step's brackets."""
 
 _NUMERAL = re.compile(r"0|[1-9][0-9]*")
-_READS_AS_ITSELF = re.compile(rf"""(?![\s'"]|\*|-?[0-9]+$|<['"]){BARE}(?<!\s)""")
+_READS_AS_ITSELF = rf"""(?![\s'"]|\*|-?[0-9]+$|<['"]){BARE}(?<!\s)"""
+"""Few programs have keys that need this pattern, so it is not compiled at import."""
 
 
 class Label(NamedTuple):
@@ -50,7 +51,8 @@ def step(name: object) -> Step:
         text = str.__str__(name)
         return Step(text, f".{text}" if text.isidentifier() else f"[{text!r}]")
     text = repr(name)
-    return Step(Label(text), f"[{text}]" if _READS_AS_ITSELF.fullmatch(text) else f"[<{text!r}>]")
+    is_plain = re.fullmatch(_READS_AS_ITSELF, text)
+    return Step(Label(text), f"[{text}]" if is_plain else f"[<{text!r}>]")
 
 
 def join(steps: Iterable[Step]) -> str:

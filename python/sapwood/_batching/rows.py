@@ -15,7 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sapwood import _by_id, _compat
+from sapwood import _compat
+from sapwood._by_id import forget_with
 from sapwood._rules.leaves import WEAK_TYPES
 
 WIDEST = 32
@@ -30,6 +31,7 @@ _PYTHON_ZERO = {"f": 0.0, "i": 0, "c": 0j}
 class _Origin(NamedTuple):
     block: Any
     row: int
+    watcher: object  # It removes this entry when the row's tracer dies.
 
 
 _origins: dict[int, _Origin] = {}
@@ -69,7 +71,7 @@ def split(block: Any) -> list[Any]:
     rows = _split_in_levels(block) if is_traced else _split_in_steps(block)
     if rows and isinstance(rows[0], _compat.Tracer):
         for index, row in enumerate(rows):
-            _by_id.remember(_origins, row, _Origin(block, index))
+            _origins[id(row)] = _Origin(block, index, forget_with(row, _origins))
     return rows
 
 

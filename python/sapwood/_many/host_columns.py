@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from sapwood import _by_id
 from sapwood._batching import rows
+from sapwood._by_id import forget_with
 from sapwood._rules.leaves import is_host_scalar
 
 LARGEST_TABLE = 1 << 22
@@ -92,6 +92,7 @@ class HostColumn(NamedTuple):
 class _Entry(NamedTuple):
     column: HostColumn
     owner: "HostTracers"
+    watcher: object  # It removes this entry when the tracer dies.
 
 
 _entries: dict[int, _Entry] = {}
@@ -132,7 +133,7 @@ class HostTracers:
         tracer = rows.gather(table, self.index)
         base: type = type(tracer)
         tracer.__class__ = _with_host_arithmetic(base)
-        _by_id.remember(_entries, tracer, _Entry(column, self))
+        _entries[id(tracer)] = _Entry(column, self, forget_with(tracer, _entries))
         return tracer
 
     def compute(self, operation: Callable[..., Any], operands: Sequence[Any]) -> Any:

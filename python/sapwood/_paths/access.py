@@ -109,7 +109,7 @@ class _Edit:
         self.replaced.add(cursor)
         owner = next((p for p in cursor.lineage() if p is not cursor and p.is_registered), None)
         roles = owner.aux.layout.roles if owner and not cursor.is_static else ()
-        if any(role in LOOKS_AT_VALUE for role in roles):
+        if any(map(LOOKS_AT_VALUE.__contains__, roles)):
             # Unflatten would take a part of a new class for a placeholder, so register it first.
             scanning.scan(value, registry.register)
         cursor.hold(value)

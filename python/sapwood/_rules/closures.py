@@ -10,12 +10,12 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from sapwood import _by_id
+from sapwood._by_id import forget_with
 from sapwood._rules import classes, contents, leaves, scanning
 
 _MOST_FOLLOWED = 256  # A closure may hold a whole data set.
 
-harmless_callables: dict[int, bool] = {}
+harmless_callables: dict[int, object] = {}
 """These callables, by id, hold nothing that could be a part of any model. The core reads this."""
 
 
@@ -46,7 +46,7 @@ def captured_parts(value: object) -> list[Any]:
     # A partial is never cleared for good, since its keywords can be edited.
     is_lasting = type(value) is not functools.partial and callable(value)
     if not parts and is_lasting and type(value).__weakrefoffset__:
-        _by_id.remember(harmless_callables, value, True)
+        harmless_callables[id(value)] = forget_with(value, harmless_callables)
     return parts
 
 

@@ -60,7 +60,8 @@ def compares_by_identity(cls: type) -> bool:
 
 def is_cached_property(cls: type, name: object) -> bool:
     """Whether the attribute is a `cached_property`, or another library's copy of one."""
-    bases = type(find_in_mro(cls, name)).__mro__
+    member = find_in_mro(cls, name)
+    bases = () if member is None else type(member).__mro__
     return any(base.__name__.replace("_", "").lower() == "cachedproperty" for base in bases)
 
 

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from sapwood import _by_id
+from sapwood._by_id import forget_with
 from sapwood._rules import classes, closures, introspection, leaves
 from sapwood._rules.scanning import TypeCategory, category_of
 
@@ -19,8 +19,11 @@ _IMMUTABLE = (TypeCategory.STATIC_BY_IDENTITY, TypeCategory.STATIC_BY_VALUE)
 _Snapshots = list[tuple[Any, tuple[Any, ...]]]
 
 
-_entries: dict[int, tuple[tuple[Any, ...], _Snapshots]] = {}
-"""Each key, with its snapshots. In those, None stands for the value, which must be free to die."""
+_entries: dict[int, tuple[tuple[Any, ...], _Snapshots, object]] = {}
+"""Each has a key, its snapshots, and a watcher that removes it when the value dies.
+
+In the snapshots, None stands for the value itself, which must be free to die.
+"""
 
 
 def _fields(holder: Any) -> tuple[Any, ...]:
@@ -67,7 +70,7 @@ def recall(value: object) -> tuple[Any, ...] | None:
     entry = _entries.get(id(value))
     if entry is None:
         return None
-    key, snapshots = entry
+    key, snapshots, _ = entry
     for holder, before in snapshots:
         now = _fields(value if holder is None else holder)
         if len(now) != len(before) or not all(map(operator.is_, now, before)):
@@ -82,5 +85,5 @@ def remember(value: object, make_key: Callable[[], tuple[Any, ...]]) -> tuple[An
     key = make_key()
     if snapshots:
         snapshots[0] = None, snapshots[0][1]
-        _by_id.remember(_entries, value, (key, snapshots))
+        _entries[id(value)] = key, snapshots, forget_with(value, _entries)
     return key

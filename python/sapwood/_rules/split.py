@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from sapwood import _by_id
+from sapwood._by_id import forget_with
 from sapwood._rules import classes, introspection, leaves, static_keys
 from sapwood._rules.roles import LOOKS_AT_VALUE, SPLIT_BY_VALUE, TRACED_NAMES, Role
 from sapwood._rules.scanning import Holds, Register, scan
@@ -98,10 +98,13 @@ pins_by_id: dict[int, dict[Any, Any]] = {}
 They live beside the instance, because fitting libraries compare and copy its `__dict__`.
 """
 
+_pin_watchers: dict[int, object] = {}
+
 
 def pin(obj: object, pins: dict[Any, Any]) -> None:
     """Replace the instance's pins. The dict is shared, so it must not change afterwards."""
-    _by_id.remember(pins_by_id, obj, pins)
+    _pin_watchers[id(obj)] = forget_with(obj, pins_by_id, _pin_watchers)
+    pins_by_id[id(obj)] = pins
 
 
 def pin_holds(pins: Mapping[Any, Any], name: object, value: object) -> bool:

@@ -10,7 +10,7 @@ import inspect
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar, dataclass_transform, overload
+from typing import Any, NamedTuple, TypeVar, dataclass_transform, overload
 
 from sapwood._arguments import as_names
 from sapwood._declare import cached_properties, registry
@@ -68,8 +68,9 @@ def field(*, static: bool = False, transient: bool = False, **options: Any) -> A
     return dataclasses.field(metadata={**(options.pop("metadata", None) or {}), **marks}, **options)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Declaration:
+class _Declaration(NamedTuple):
+    """What the decorator was told. The class keeps it, under the name DECLARATION."""
+
     cls: type
     options: Mapping[str, Option]
     rerun_post_init: bool
