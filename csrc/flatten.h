@@ -2,8 +2,7 @@
 //
 // There are two ways. `try_flatten_fast` borrows everything and runs no Python code, and suits most
 // instances. `flatten` suits all, and owns a reference to everything that it touches, because a
-// user's
-// `__hash__` or `__eq__` may edit the instance meanwhile.
+// user's `__hash__` or `__eq__` may edit the instance meanwhile.
 #pragma once
 
 #include "statics.h"

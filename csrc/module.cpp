@@ -1,4 +1,6 @@
 // Binds the core as `sapwood._native`. `sapwood._backend.interface.Backend` has the contract.
+//
+// Python calls `configure` once, before anything else, to hand over the callbacks.
 #include <nanobind/stl/optional.h>
 
 #include "children.h"

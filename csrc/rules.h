@@ -1,7 +1,7 @@
 // The numbers that the core shares with `sapwood._rules`, where each of them is explained.
 //
-// A test reads this file and compares the names and numbers with Python's. Their order means
-// nothing.
+// A test reads this file and compares the names and numbers with Python's. No code
+// may depend on their order.
 #pragma once
 
 #include <cstdint>

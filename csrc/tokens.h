@@ -1,5 +1,4 @@
-// Turns static values into a flat run of tokens, which is equal exactly when the values are the
-// same.
+// Turns static values into a flat run of tokens, by which they are hashed and compared.
 //
 // `sapwood._rules.static_keys` has the rules, and keys any value that is not an atom or a plain
 // container. For speed, this file reads a string's cached hash and a small int's value from

@@ -1,4 +1,8 @@
-"""Reads the kinds of argument that several public functions take, and refuses anything else."""
+"""Reads the kinds of argument that several public functions take, and refuses anything else.
+
+It stands below all of them, so that `register_model`, `Parameters` and `map_parts` accept the same
+forms, and word their errors alike.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

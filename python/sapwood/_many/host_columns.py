@@ -150,7 +150,7 @@ class HostTracers:
             self.has_rounded |= _is_narrowed(first)
             return NotImplemented
         results = [first, *each_result]
-        if len(set(map(type_key, results))) > 1:  # as for a power of bases of either sign
+        if len(set(map(type_key, results))) > 1:  # A power of bases of either sign does this.
             raise TypeError("The result's type or shape differs from part to part.")
         if are_equal(results):
             return first

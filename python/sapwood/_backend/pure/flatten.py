@@ -1,4 +1,8 @@
-"""Splits an instance into its children and its aux data. JAX calls this for each node."""
+"""Splits an instance into its children and its aux data. JAX calls this for each node.
+
+The usual instance takes a few dict lookups: its class, its attribute set, its split and its aux
+data. `node_class` and `statics` fill those dicts when one of them misses.
+"""
 
 from typing import Any
 

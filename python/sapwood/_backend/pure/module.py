@@ -1,4 +1,7 @@
-"""The twin as a `Backend`. `interface.py` has the contract for each of these names."""
+"""The twin as a `Backend`. `interface.py` has the contract for each of these names.
+
+It only gathers them, as `csrc/module.cpp` does, which is why the imports look unused.
+"""
 
 # ruff: noqa: F401
 from sapwood._backend.pure.flatten import flatten, flatten_with_keys

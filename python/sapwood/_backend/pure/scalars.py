@@ -1,4 +1,8 @@
-"""Copies host scalars into a new NumPy vector, for a plan."""
+"""Copies host scalars into a new NumPy vector, for a plan.
+
+A number that does not fit is no error here. The caller then takes its slow path, which can say what
+is wrong.
+"""
 
 from typing import Any
 

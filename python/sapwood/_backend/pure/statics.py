@@ -1,4 +1,8 @@
-"""Validates static values, and interns aux data, so that JAX can compare it by address."""
+"""Validates static values, and interns aux data, so that JAX can compare it by address.
+
+`_rules/static_keys.py` gives the key by which an `Aux` is found. Making that key is slow, so
+`flatten` first tries `recent_aux`, which is keyed by the values themselves.
+"""
 
 import collections
 import threading

@@ -1,4 +1,7 @@
-"""Remembers which types are traced whatever their value, so that most values need no scan."""
+"""Remembers which types are traced whatever their value, so that most values need no scan.
+
+`_rules/scanning.py` gives each type's category. Flatten and unflatten both ask here first.
+"""
 
 from sapwood._rules.scanning import TypeCategory, category_of
 

@@ -1,4 +1,8 @@
-"""Rebuilds an instance from its aux data and its children, without running any of its code."""
+"""Rebuilds an instance from its aux data and its children, without running any of its code.
+
+The aux data has all that can be known in advance. Usually only the children have to be added, and
+the result goes straight into the new instance's `__dict__`.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
