@@ -36,8 +36,6 @@ endif()
 
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   target_compile_options(_native PRIVATE -fno-plt)  # most of our time goes in calls to libpython
-  # Without this, an unrelated edit moves the hot loops, and unflatten's time with them, by 5%.
-  target_compile_options(_native PRIVATE -falign-functions=64 -falign-loops=32)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION sapwood)
