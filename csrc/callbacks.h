@@ -18,6 +18,8 @@ struct Callbacks {
   nb::handle config;  // This is `jax.config`.
   nb::handle empty;   // This is `numpy.empty`.
   nb::handle flatten_one_level;
+  PyTypeObject* ndarray = nullptr;
+  getbufferproc ndarray_get_buffer = nullptr;
   int max_depth = 0;
 
   template <typename... Args>

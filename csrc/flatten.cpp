@@ -28,7 +28,10 @@ NB_INLINE bool split_atoms(const AttributeOrder* order, PyObject* const* array,
   for (const Layout::Attribute& attribute : layout.attributes) {
     PyObject* value = array[*position++];
     Role role = attribute.role;
-    if (role == Role::kTracedField || (looks_at_value(role) && is_plainly_traced(value))) {
+    if (role == Role::kTracedField) {
+      if (NB_UNLIKELY(is_array_subclass(value))) return false;
+      out.children[child_count++] = value;
+    } else if (looks_at_value(role) && is_plainly_traced(value)) {
       out.children[child_count++] = value;
     } else if (looks_at_value(role) &&
                decide_by_holds(role, PyLong_CheckExact(value) ? kInt : kOther)) {
@@ -77,8 +80,7 @@ void flatten(NodeClass& node_class, PyObject* obj, Flattened& out) {
   for (const Layout::Attribute& attribute : layout.attributes) {
     PyObject*& value = attributes.values[index++];
     Site site{layout.cls, attribute.name, obj};
-    if (decide(attribute.role, value, node_class.register_class, site, attributes.traced_names,
-               pins)) {
+    if (decide(attribute.role, value, node_class.meet, site, attributes.traced_names, pins)) {
       out.children.push_back(std::exchange(value, callbacks.child.ptr()));
     }
   }

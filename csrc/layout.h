@@ -63,6 +63,7 @@ struct Layout {
   std::vector<Attribute> attributes;
   bool looks_at_values = false;
   bool uses_dict = false;
+  nb::set seen_splits;  // It has an int for each way in which instances have been split.
   // This is where SharedValues keeps those that are not slots. The first rebuild fills it in.
   mutable std::vector<uint32_t> shared_indices;
 };

@@ -24,6 +24,8 @@ void configure(nb::object module) {
   callbacks.config = keep("config");
   callbacks.empty = keep("empty");
   callbacks.flatten_one_level = keep("flatten_one_level");
+  callbacks.ndarray = reinterpret_cast<PyTypeObject*>(keep("ndarray").ptr());
+  callbacks.ndarray_get_buffer = callbacks.ndarray->tp_as_buffer->bf_getbuffer;
   callbacks.max_depth = nb::cast<int>(module.attr("MAX_DEPTH"));
   callbacks.module = module.release();
 }

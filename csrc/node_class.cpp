@@ -14,9 +14,8 @@ NB_INLINE void apply(const AttributeOrder& order, PyObject* const* array, Attrib
 
 }  // namespace
 
-NodeClass::NodeClass(PyTypeObject* type, nb::tuple slots, nb::object find_order,
-                     nb::object register_in)
-    : register_class(register_in), has_dict_(has_instance_dict(type)), find_order_(find_order) {
+NodeClass::NodeClass(PyTypeObject* type, nb::tuple slots, nb::object find_order, nb::object meet_in)
+    : meet(meet_in), has_dict_(has_instance_dict(type)), find_order_(find_order) {
   for (nb::handle slot : slots) slots_.push_back({slot.attr("__name__"), slot_offset(slot, type)});
 }
 
@@ -103,7 +102,8 @@ NB_NOINLINE void NodeClass::read_afresh(PyObject* obj, Refs<>& held, Attributes&
   }();
 
   nb::object stored = tuple_of(names);
-  nb::object answer = find_order(stored);
+  nb::object answer = find_order(stored, nb::handle(obj));
+  if (answer.is_none()) return read_afresh(obj, held, out);
   order.layout_object = answer[0];
   order.layout = &nb::cast<const Layout&>(order.layout_object);
   order.positions.reserve(names.size());
@@ -124,11 +124,10 @@ NB_NOINLINE void NodeClass::read_afresh(PyObject* obj, Refs<>& held, Attributes&
                                : full_slots_);
 }
 
-void declare(nb::type_object cls, nb::tuple slots, nb::object find_order,
-             nb::object register_class) {
+void declare(nb::type_object cls, nb::tuple slots, nb::object find_order, nb::object meet) {
   auto* type = reinterpret_cast<PyTypeObject*>(cls.ptr());
   if (NodeClass* node_class = find_node_class(type)) return node_class->start_afresh(find_order);
-  set_node_class(type, new NodeClass(type, slots, find_order, register_class));
+  set_node_class(type, new NodeClass(type, slots, find_order, meet));
 }
 
 }  // namespace sapwood

@@ -35,12 +35,12 @@ struct Attributes {
 // It lives for ever, as the class's registration does.
 class NodeClass {
  public:
-  NodeClass(PyTypeObject* type, nb::tuple slots, nb::object find_order, nb::object register_class);
+  NodeClass(PyTypeObject* type, nb::tuple slots, nb::object find_order, nb::object meet);
 
   // Forgets every order, because the class's rules have changed.
   void start_afresh(nb::object find_order);
 
-  const nb::object register_class;  // It is called for each new class in an attribute.
+  const nb::object meet;  // This is a `sapwood._rules.split.Meet`.
 
   // `held` keeps the values alive.
   void read(PyObject* obj, Refs<>& held, Attributes& out);
@@ -103,7 +103,6 @@ class NodeClass {
 };
 
 // Starts to handle a class, or starts afresh. `sapwood._backend.interface` has the contract.
-void declare(nb::type_object cls, nb::tuple slots, nb::object find_order,
-             nb::object register_class);
+void declare(nb::type_object cls, nb::tuple slots, nb::object find_order, nb::object meet);
 
 }  // namespace sapwood

@@ -27,7 +27,7 @@ enum class TypeCategory : uint8_t {
   kStaticByValue = 5,
 };
 
-enum Holds : unsigned { kTraced = 1, kUnregistered = 2, kInt = 4, kOther = 8 };
+enum Holds : unsigned { kTraced = 1, kUnregistered = 2, kInt = 4, kOther = 8, kSuspect = 16 };
 
 inline bool is_split_by_value(Role role) {
   return role == Role::kByValue || role == Role::kByValueOrInt;

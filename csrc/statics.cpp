@@ -149,8 +149,22 @@ void take_values(Aux& aux, PyObject* const* values, nb::handle owner) {
   aux.values = tuple_of(kept);
 }
 
+// Shows Python the first instance that splits in each way. A new split always makes a new Aux.
+void show_if_first(const Layout& layout, PyObject* const* values, nb::handle owner) {
+  if (owner.is(callbacks.child)) return;  // The values belong to no instance.
+  uint64_t split = 0;
+  for (size_t index = 0; index < layout.attributes.size(); ++index) {
+    split = split * 3 + (values[index] == callbacks.child.ptr());
+  }
+  nb::int_ code(split);
+  if (checked(PySet_Contains(layout.seen_splits.ptr(), code.ptr()))) return;
+  callbacks.call("first_sight", owner);
+  checked(PySet_Add(layout.seen_splits.ptr(), code.ptr()));
+}
+
 NB_NOINLINE AuxRef make_aux(nb::handle layout_object, const Layout& layout, PyObject* const* values,
                             nb::handle owner, const Tokens& live_tokens) {
+  show_if_first(layout, values, owner);
   nb::object object = nb::inst_alloc(reinterpret_cast<PyObject*>(Aux::type));
   Aux* aux = new (nb::inst_ptr<Aux>(object)) Aux;
   nb::inst_mark_ready(object);

@@ -87,7 +87,25 @@ inline bool has_traced_type(PyObject* value) {
   return table.find(Py_TYPE(value), info) && is_traced(info.category);
 }
 
-unsigned scan_nested(PyObject* value, nb::handle register_class, int depth) {
+// Whether a dict's key is certainly no part of a model, and holds none.
+bool is_plain_key(PyObject* key) {
+  if (PyUnicode_CheckExact(key) || PyLong_CheckExact(key) || PyFloat_CheckExact(key)) return true;
+  if (PyTuple_CheckExact(key)) {
+    PyObject** items = PySequence_Fast_ITEMS(key);
+    return std::all_of(items, items + PyTuple_GET_SIZE(key), [](PyObject* item) {
+      return !PyTuple_CheckExact(item) && is_plain_key(item);
+    });
+  }
+  TypeInfo info;
+  return table.find(Py_TYPE(key), info) && info.category != TypeCategory::kUncacheable &&
+         info.category != TypeCategory::kNode;
+}
+
+unsigned scan_in_python(PyObject* value, int depth) {
+  return nb::cast<unsigned>(callbacks.call("scan", nb::handle(value), depth));
+}
+
+unsigned scan_nested(PyObject* value, int depth) {
   PyTypeObject* type = Py_TYPE(value);
   if (type == &PyFloat_Type) return kTraced;
   if (type == &PyLong_Type) return kInt;
@@ -95,16 +113,20 @@ unsigned scan_nested(PyObject* value, nb::handle register_class, int depth) {
   if (type == &PyUnicode_Type || type == &PyBool_Type) return kOther;
   if (type == &PyTuple_Type || type == &PyList_Type || type == &PyDict_Type) {
     if (depth > callbacks.max_depth) throw TooDeep();
-    Borrowed keys;
-    Refs<> items;
+    Refs<> keys, items;
     type == &PyDict_Type ? read_dict(value, keys, items) : read_sequence(value, items);
+    for (PyObject* key : keys) {
+      if (is_plain_key(key)) continue;
+      type_info(key);  // Next time, an enum's member is known to be plain.
+      return scan_in_python(value, depth);
+    }
     unsigned holds = 0;
-    for (PyObject* item : items) holds |= scan_nested(item, register_class, depth + 1);
+    for (PyObject* item : items) holds |= scan_nested(item, depth + 1);
     return holds;
   }
   TypeCategory category = type_info(value).category;
   if (category != TypeCategory::kUncacheable) return is_traced(category) ? kTraced : kOther;
-  return nb::cast<unsigned>(callbacks.call("scan", nb::handle(value), register_class, depth));
+  return scan_in_python(value, depth);
 }
 
 }  // namespace
@@ -131,8 +153,8 @@ bool is_plainly_traced(PyObject* value) {
   return size > 0 && std::all_of(items, items + size, has_traced_type);
 }
 
-unsigned scan(PyObject* value, nb::handle register_class, const Site& site) {
-  return naming_depth_errors(site, value, [&] { return scan_nested(value, register_class, 0); });
+unsigned scan(PyObject* value, const Site& site) {
+  return naming_depth_errors(site, value, [&] { return scan_nested(value, 0); });
 }
 
 }  // namespace sapwood

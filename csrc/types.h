@@ -25,9 +25,16 @@ void set_node_class(PyTypeObject* type, NodeClass* node_class);
 // CPython walks the MRO for a `__dict__` when it makes a class, and caches the answer in it.
 inline bool has_instance_dict(PyTypeObject* type) { return type->tp_dictoffset != 0; }
 
-// The `Holds` bits of a value and its containers. Unless `register_class` is None, it is called
-// with each new class that is met.
-unsigned scan(PyObject* value, nb::handle register_class, const Site& site);
+// Whether the value's class derives from NumPy's array, as one with a unit or a mask does. Such a
+// class inherits the array's buffer function, which is quicker to test than its bases.
+NB_INLINE bool is_array_subclass(PyObject* value) {
+  PyTypeObject* type = Py_TYPE(value);
+  return type->tp_as_buffer && type->tp_as_buffer->bf_getbuffer == callbacks.ndarray_get_buffer &&
+         type != callbacks.ndarray;
+}
+
+// The `Holds` bits of a value and its containers.
+unsigned scan(PyObject* value, const Site& site);
 
 // Whether the value is a float, an array, a node, or a tuple of those, as far as is known without
 // running Python code. False says nothing.

@@ -20,6 +20,9 @@ TESTS = pathlib.Path(__file__).parent
 ROOT = TESTS.parent
 leaves, structure, tree_map = jax.tree.leaves, jax.tree.structure, jax.tree.map
 
+adds_attributes = pytest.mark.filterwarnings("ignore:.* besides its constructor's arguments")
+"""For a test that gives an instance further numbers, of which sapwood rightly warns."""
+
 
 @sw.register_model
 class Bag:

@@ -3,6 +3,7 @@
 When a version of JAX is dropped or added, this should be the only module that has to change.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -49,13 +50,33 @@ def is_node_class(cls: type) -> bool:
         return False
 
 
-def under_trace() -> bool:
-    """Whether a transform is running in this thread."""
+@functools.cache
+def _trace_functions() -> tuple[Any, Any]:
+    """What tells the running trace, and the trace that stands for there being none."""
     from jax.extend import core  # It is too slow to import with the package.
 
-    state = (
-        getattr(core, "get_opaque_trace_state", None) or vars(jax.core)["get_opaque_trace_state"]
-    )
-    with jax.core.eval_context():
-        outside = state()
-    return bool(state() != outside)
+    take = getattr(core, "take_current_trace", None) or vars(jax.core)["take_current_trace"]
+    with jax.core.eval_context(), take() as outside:
+        return take, outside
+
+
+def current_trace() -> object | None:
+    """The innermost transform that is running in this thread, if there is one."""
+    take, outside = _trace_functions()
+    with take() as trace:
+        return None if trace is outside else trace
+
+
+def under_trace() -> bool:
+    return current_trace() is not None
+
+
+def trace_of(tracer: Any) -> object:
+    return tracer._trace
+
+
+def inputs_that_matter(jaxpr: Any) -> list[bool]:
+    """For each input of a jaxpr, whether any output depends on it."""
+    from jax.interpreters import partial_eval
+
+    return list(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1])

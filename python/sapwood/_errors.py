@@ -6,6 +6,9 @@ the class, the field or path, and a fix. Every layer may import this module.
 
 import difflib
 import reprlib
+import sys
+import types
+import warnings
 from collections.abc import Iterable
 
 
@@ -47,6 +50,28 @@ class FormatError(SapwoodError, ValueError):
 
 class SapwoodWarning(UserWarning):
     """Something works, but probably not as intended."""
+
+
+def modules_on_stack() -> list[str]:
+    """The module of each frame between the caller and the user's own code, innermost first."""
+    modules = []
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
+        module = str(frame.f_globals.get("__name__"))
+        if module.partition(".")[0] not in ("sapwood", "jax", "contextlib", "functools"):
+            break
+        modules.append(module)
+        frame = frame.f_back
+    return modules
+
+
+def warn(message: str) -> None:
+    """Give a warning that points at the user's own line, however deep in a transform we are."""
+    warnings.warn(message, SapwoodWarning, stacklevel=len(modules_on_stack()) + 1)
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type_name(error)}: {str(error).strip().partition(chr(10))[0][:120]}"
 
 
 _BRIEF = reprlib.Repr()

@@ -18,6 +18,7 @@ from support import (
     Bag,
     Gaussian,
     Tuned,
+    adds_attributes,
     assert_same_tree,
     child_environment,
     leaves,
@@ -27,6 +28,8 @@ from support import (
 )
 
 import sapwood as sw
+
+pytestmark = adds_attributes
 from sapwood._declare import registry
 from sapwood._rules import classes, introspection, roles
 from sapwood._storage import codec

@@ -14,6 +14,7 @@ import pytest
 from support import (
     Pair,
     Tuned,
+    adds_attributes,
     arr,
     assert_close,
     leaves,
@@ -49,6 +50,7 @@ def test_transforms(options):
     assert hasattr(flipped, "__dict__") != options.get("slots", False)
 
 
+@adds_attributes
 def test_leaves_are_fields_in_order_then_undeclared_by_name():
     @sw.dataclass
     class Odd:

@@ -15,6 +15,7 @@ from support import (
     Gaussian,
     Pair,
     Tuned,
+    adds_attributes,
     arr,
     assert_close,
     counting,
@@ -81,6 +82,7 @@ def test_int_typed_parts_leave_int_a_leaf():
     ],
     ids=lambda value: type(value).__name__,
 )  # fmt: skip
+@pytest.mark.filterwarnings("ignore:register_model cannot register (Shelf|Compact|Failure),")
 def test_never_registered(value):
     sw.register_model([type(value), value, Bag(part=value)])
     assert is_leaf(value)
@@ -200,6 +202,7 @@ def test_walks_containers_dataclasses_and_other_peoples_nodes():
     assert [is_leaf(part()) for part in parts] == [False, False, False, True, True]
 
 
+@adds_attributes
 def test_ends_on_cycles():
     loop = new_class()()
     loop.items = [loop]

@@ -8,7 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from support import Bag, Gaussian, Pair, Tuned, arr, assert_close, leaves, raises, scene, structure
+from support import (
+    Bag,
+    Gaussian,
+    Pair,
+    Tuned,
+    adds_attributes,
+    arr,
+    assert_close,
+    leaves,
+    raises,
+    scene,
+    structure,
+)
 
 import sapwood as sw
 
@@ -53,6 +65,7 @@ KEYS = [
 ]  # fmt: skip
 
 
+@adds_attributes
 def test_every_printed_path_is_accepted_back():
     tree = Pair(
         collections.OrderedDict(zip([k for k in KEYS if k is not False], range(99))),

@@ -12,7 +12,16 @@ import pytest
 import stored_code
 import stored_models
 from stored_models import as_float32, doubled, galaxy
-from support import TESTS, PublicUnpickler, assert_same_tree, leaves, raises, run_script, structure
+from support import (
+    TESTS,
+    PublicUnpickler,
+    adds_attributes,
+    assert_same_tree,
+    leaves,
+    raises,
+    run_script,
+    structure,
+)
 
 import sapwood as sw
 from sapwood._declare import registry
@@ -63,6 +72,7 @@ def test_classes_that_were_stored_by_value(folder):
 
 
 @releases
+@adds_attributes
 def test_named_values_and_a_compiled_function(folder):
     restored = stored_models.Galaxy.from_tuple(load(folder, "named-values"))
     assert sw.paths(restored) == [*sw.paths(galaxy()), "redshift"]

@@ -8,7 +8,7 @@ straight from the rules, which is why the imports look unused.
 # ruff: noqa: F401
 
 from jax import config
-from numpy import empty
+from numpy import empty, ndarray
 
 from sapwood._backend.interface import CHILD, Aux
 from sapwood._compat import flatten_one_level
@@ -21,6 +21,7 @@ from sapwood._rules.roles import TRACED_NAMES
 from sapwood._rules.scanning import category_of, scan
 from sapwood._rules.split import pin, pin_holds, pins_by_id
 from sapwood._rules.static_keys import snapshot, static_key
+from sapwood._rules.suspects import first_sight
 
 
 def aux_repr(aux: Aux) -> str:

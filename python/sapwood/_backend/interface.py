@@ -10,7 +10,7 @@ from typing import Any, Final, NamedTuple, Protocol
 import numpy as np
 
 from sapwood._rules.roles import Role
-from sapwood._rules.scanning import Register
+from sapwood._rules.split import Meet
 
 CHILD: Final = object()
 """This stands in `Aux.values` where the attribute is a child."""
@@ -33,8 +33,11 @@ class AttributeOrder(NamedTuple):
     traced_names_at: int  # This is the place of TRACED_NAMES, or -1 if the instance has none.
 
 
-FindOrder = Callable[[tuple[Any, ...]], AttributeOrder]
-"""It takes the names that an instance stores: those of its filled slots, then its dict's keys."""
+FindOrder = Callable[[tuple[Any, ...], Any], AttributeOrder | None]
+"""It takes the names that an instance stores (its filled slots, then its dict) and the instance.
+
+None means that the instance or its class's rules have just changed, so it must be read again.
+"""
 
 
 class Aux(Protocol):
@@ -86,11 +89,12 @@ class Backend(Protocol):
     ) -> Layout:
         """`slots` has a descriptor or None for each name. `reduce_aux` pickles an Aux."""
 
-    def declare(self, cls: type, slots: Any, find_order: FindOrder, register: Register, /) -> None:
+    def declare(self, cls: type, slots: Any, find_order: FindOrder, meet: Meet, /) -> None:
         """Start to handle a class with these slot descriptors, or start afresh.
 
         The backend may remember what `find_order` gives, until the class is declared again. It
-        calls `register` for each new class that it meets in an attribute of an instance.
+        calls `meet` as `split.decide` does. It calls `suspects.first_sight` for the first instance
+        with each split of a layout, and again next time if that raises.
         """
 
     def flatten(self, obj: Any, /) -> tuple[Sequence[Any], Aux]: ...

@@ -15,8 +15,8 @@ from sapwood._rules import introspection, leaves
 from sapwood._stable import stable
 
 
-def _is_safe_to_keep(value: object) -> bool:
-    if not _compat.under_trace():
+def is_safe_to_keep(value: object) -> bool:
+    if _compat.current_trace() is None:
         return True
     # Any other kind of object, a closure for one, might hide a tracer.
     held = jax.tree.leaves(value)
@@ -36,7 +36,7 @@ class TraceSafeProperty(functools.cached_property[Any]):
         if self.attrname in stored:
             return stored[self.attrname]
         value = self.func(instance)
-        return stored.setdefault(self.attrname, value) if _is_safe_to_keep(value) else value
+        return stored.setdefault(self.attrname, value) if is_safe_to_keep(value) else value
 
 
 def guard(cls: type) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from sapwood._backend import AttributeOrder, Aux, Layout, core
-from sapwood._rules import classes
+from sapwood._rules import classes, introspection
 from sapwood._rules.roles import TRACED_NAMES, Role
 
 _layouts: weakref.WeakValueDictionary[Any, Layout] = weakref.WeakValueDictionary()
@@ -24,12 +24,12 @@ def layout_for(
     rules = classes.rules_of(cls)
     shown = tuple(map(rules.public_name, names))
     after_rebuild = _after_rebuild if rules.after_rebuild else None
-    identity = (cls, names, roles, shown, after_rebuild)
+    slots = tuple(introspection.slot_for(cls, name) for name in names)
+    identity = (cls, names, roles, shown, slots, after_rebuild)
     with classes.lock:
         layout = _layouts.get(identity)
         if layout is None:
-            by_name = {slot.__name__: slot for slot in classes.registered[cls].slots}
-            keys, slots = tuple(map(_key, shown)), tuple(map(by_name.get, names))
+            keys = tuple(map(_key, shown))
             layout = core.make_layout(cls, names, roles, keys, slots, after_rebuild, reduce_aux)
             _layouts[identity] = layout
         return layout

@@ -48,7 +48,8 @@ def mark(instance: Any, *, fixed: Iterable[str] = (), free: Iterable[str] = ()) 
         for name in filter(stored.__contains__, names):
             role = registration.rules.role_of(name)
             if role in SPLIT_BY_VALUE and (
-                split.decide(role, stored[name], registry.register).is_traced == as_traced
+                split.decide(role, stored[name], registry.meet, instance, name).is_traced
+                == as_traced
             ):
                 yield name
 

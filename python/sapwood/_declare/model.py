@@ -1,73 +1,36 @@
 """`register_model`: finds the classes that a model is made of, and registers them.
 
-It works in two stages, so that an error leaves nothing half registered. A survey first walks the
+It works in two stages, so that an error leaves nothing half registered. A `Survey` first walks the
 model, and `options` checks the names that were given. Only then does the registry hear of anything.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, overload
 
 from sapwood._arguments import as_names
 from sapwood._declare import registry
-from sapwood._declare.options import Request, options_by_class
-from sapwood._errors import OptionError, brief
-from sapwood._rules import adapters, classes, contents, introspection, leaves
-from sapwood._rules.roles import TRACED_NAMES, ClassRules, Option
+from sapwood._declare.options import Request, options_by_class, warn_of_wide_names
+from sapwood._declare.survey import Survey
+from sapwood._errors import OptionError, brief, warn
+from sapwood._rules import classes, introspection, suspects
+from sapwood._rules.roles import EVERY_OTHER, Factory, Option
 
 _Model = TypeVar("_Model")
 _Names = str | Iterable[str]
 _Classes = type | Iterable[type]
 
 
-class _Survey:
-    """Walks a model without changing anything, and notes its classes and their attributes."""
-
-    def __init__(self, requests: list[Request], opaque: tuple[type, ...]) -> None:
-        self.requests, self.opaque = requests, opaque
-        self.attributes: dict[type, set[Any]] = {}  # Its keys are the classes to register.
-        self.rules: dict[type, ClassRules] = {}
-
-    def takes(self, cls: type) -> bool:
-        is_known = cls in self.attributes or cls in classes.registered
-        is_allowed = is_known or (not issubclass(cls, self.opaque) and classes.can_register(cls))
-        if is_known or (is_allowed and not classes.is_foreign(cls)):
-            self.attributes.setdefault(cls, set())
-        return cls in self.attributes
-
-    def walk(self, model: object) -> None:
-        """A class counts only if it was named. One that is an attribute's value is a setting."""
-        seen: dict[int, object] = {}  # It holds each object, so that its id is not reused.
-        pending = [(model, True)]
-        while pending:
-            item, is_named = pending.pop()
-            if isinstance(item, type):
-                if is_named:
-                    self.takes(item)
-            elif id(item) not in seen and type(item) not in leaves.ATOMS:
-                seen[id(item)] = item
-                inside, are_named = self.look_inside(item, is_named)
-                pending += [(each, are_named) for each in inside]
-
-    def look_inside(self, item: Any, is_named: bool) -> tuple[Iterable[Any], bool]:
-        if is_named and type(item) in (set, frozenset):
-            return item, True
-        if (items := contents.container_items(item)) is not None:
-            return items, is_named
-        if adapter := adapters.for_model_type(type(item)):
-            return adapter.parts(item), True
-        if self.takes(type(item)):
-            return self.possible_children(item), False
-        return [child for _, child in contents.possible_children(item)], False
-
-    def possible_children(self, obj: object) -> list[Any]:
-        """The attributes that could be traced once this call's options apply."""
-        cls, stored = type(obj), introspection.stored_attributes(obj)
-        self.attributes[cls].update(stored)
-        rules = self.rules[cls] = self.rules.get(cls) or classes.rules_of(cls)
-        skipped = set(stored.get(TRACED_NAMES, ()))  # Placeholders must stay leaves.
-        skipped |= {r.name for r in self.requests if r.option != "dynamic" and r.concerns(cls)}
-        return [v for name, v in rules.possible_children(obj).items() if name not in skipped]
+def _requests(given: Mapping[Option, Any]) -> Iterator[Request]:
+    for option, names in given.items():
+        for text in as_names(names, option):
+            has_factory = option == "transient" and isinstance(names, Mapping)
+            if has_factory and not callable(names[text]):
+                raise OptionError(
+                    f"transient= has {brief(names[text])} for {text!r}. Pass a function that "
+                    "makes the value, such as dict or lambda: None."
+                )
+            yield Request(option, text, names[text] if has_factory else None)
 
 
 def _opaque_classes(given: Any) -> tuple[type, ...]:
@@ -84,25 +47,61 @@ def _opaque_classes(given: Any) -> tuple[type, ...]:
     return opaque
 
 
+def _register(survey: Survey) -> None:
+    """Check all that the survey found, and only then register it."""
+    options = options_by_class(survey.requests, survey.attributes)
+    warn_of_wide_names(survey.requests, options, survey.named)
+    for cls, reason in survey.refused.items():
+        warn(f"register_model cannot register {cls.__name__}, so it stays one leaf: {reason}.")
+    if survey.derives_all:
+        for _, error in survey.failures:  # A class that is met later would miss the option.
+            raise error
+        options = {cls: {**options[cls], EVERY_OTHER: "derived"} for cls in options}
+    classes.opaque_classes.update(survey.opaque)
+    call = object()
+    for cls in survey.fit_classes([cls for cls in options if options[cls]]):
+        if registration := registry.register_surveyed(cls, survey):
+            registration.declared_by = registration.declared_by or call
+            registration.opaque_names.update(map(introspection.full_name, survey.opaque))
+            requests = (r for r in survey.requests if r.name in options[cls] and r.concerns(cls))
+            factories = {each.name: each.factory for each in requests if each.factory}
+            registry.add_options(registration, options[cls], factories)
+
+
+def _warn_of_not_parameters(survey: Survey) -> None:
+    """The first flatten would say the same, but this is the call in which the fix belongs."""
+    examples = {type(place.value): place.value for place in survey.places}
+    for cls, example in examples.items():
+        if cls in classes.registered and not classes.registered[cls].is_built_per_sample:
+            suspects.warn_of_not_parameters(example)
+
+
 @overload
 def register_model(
     model: _Model,
     *,
     static: _Names = ...,
     dynamic: _Names = ...,
-    transient: _Names = ...,
+    derived: _Names | bool = ...,
+    transient: _Names | Mapping[str, Factory] = ...,
     opaque: _Classes = ...,
 ) -> _Model: ...
 @overload
 def register_model(
-    *, static: _Names = ..., dynamic: _Names = ..., transient: _Names = ..., opaque: _Classes = ...
+    *,
+    static: _Names = ...,
+    dynamic: _Names = ...,
+    derived: _Names | bool = ...,
+    transient: _Names | Mapping[str, Factory] = ...,
+    opaque: _Classes = ...,
 ) -> Callable[[_Model], _Model]: ...
 def register_model(
     model: Any = dataclasses.MISSING,
     *,
     static: _Names = (),
     dynamic: _Names = (),
-    transient: _Names = (),
+    derived: _Names | bool = (),
+    transient: _Names | Mapping[str, Factory] = (),
     opaque: _Classes = (),
 ) -> Any:
     """Make every class that a model is made of a pytree, and return the model.
@@ -115,11 +114,16 @@ def register_model(
             Left out, the result is a class decorator.
         static: Attributes, as `"name"` or `"Class.name"`, that are static whatever they hold.
         dynamic: Attributes that are traced whatever they hold.
-        transient: Attributes, such as caches, that a rebuilt instance does without.
+        derived: Attributes that the constructor computes or fixes, or that it starts as a cache.
+            They are no leaves: a rebuilt instance runs the constructor again when one is first
+            read. `True` means all that it sets, but for its arguments, strings, bools and ints.
+        transient: Attributes that a rebuilt instance does without. In a mapping, each comes with
+            a function that makes a fresh value when it is first read.
         opaque: Classes that are never registered, with their subclasses.
 
     Raises:
         OptionError: A name is unknown, or contradicts another. Nothing is registered then.
+        DeclarationError: A constructor cannot be run again for `derived`.
 
     Examples:
         >>> class Peak:
@@ -129,20 +133,28 @@ def register_model(
         >>> slopes = jax.grad(lambda p: p.height**p.power)(peak)
         >>> float(slopes.height), slopes.step, slopes.power
         (6.0, 0.1, 2)
+
+        >>> class Disc:
+        ...     def __init__(self, radius):
+        ...         self.radius, self.area = radius, 3 * radius**2
+        >>> disc = sw.register_model(Disc(2.0), derived=True)
+        >>> sw.paths(disc), sw.update(disc, {"radius": 1.0}).area
+        (['radius'], 3.0)
     """
     if model is dataclasses.MISSING:
         return lambda cls: register_model(
-            cls, static=static, dynamic=dynamic, transient=transient, opaque=opaque
+            cls, static=static, dynamic=dynamic, derived=derived, transient=transient, opaque=opaque
         )
-    given: dict[Option, _Names] = {"static": static, "dynamic": dynamic, "transient": transient}
-    requests = [Request(how, text) for how in given for text in as_names(given[how], how)]
+    names = () if isinstance(derived, bool) else derived
+    given: dict[Option, Any] = {
+        "static": static,
+        "dynamic": dynamic,
+        "derived": names,
+        "transient": transient,
+    }
     with classes.lock:
-        survey = _Survey(requests, _opaque_classes(opaque))
+        survey = Survey(_requests(given), _opaque_classes(opaque), derives_all=derived is True)
         survey.walk(model)
-        options = options_by_class(requests, survey.attributes)
-        classes.opaque_classes.update(survey.opaque)
-        for cls in options:
-            if registration := registry.register(cls):
-                registration.is_declared_here = True
-                registry.add_options(registration, options[cls])
+        _register(survey)
+    _warn_of_not_parameters(survey)
     return model

@@ -1,16 +1,16 @@
-"""Checks the names that `register_model` is given in `static=`, `dynamic=` and `transient=`.
+"""Checks the names that `register_model` is given in `static=` and its other options.
 
 A misspelt name that was silently accepted would leave the attribute with the wrong role. So each
 name must belong to some class of the model, and agree with whatever was said of it before.
 """
 
 import inspect
-import types
 from typing import Any, NamedTuple
 
-from sapwood._errors import OptionError, listing, nearest
-from sapwood._rules import classes, float_hints
-from sapwood._rules.roles import FIELD_ROLES, DataclassRules, Option, is_sapwood_dataclass
+from sapwood._errors import OptionError, listing, nearest, warn
+from sapwood._rules import classes, float_hints, introspection
+from sapwood._rules.constructors import constructor_of
+from sapwood._rules.roles import FIELD_ROLES, DataclassRules, Factory, Option, is_sapwood_dataclass
 
 _Seen = dict[type, set[Any]]
 """The classes of a model, each with the attributes that its instances were seen to have."""
@@ -21,6 +21,7 @@ class Request(NamedTuple):
 
     option: Option
     text: str
+    factory: Factory | None = None
 
     @property
     def name(self) -> str:
@@ -48,26 +49,48 @@ def options_by_class(requests: list[Request], seen: _Seen) -> dict[type, dict[st
     return options
 
 
+def warn_of_wide_names(
+    requests: list[Request], options: dict[type, dict[str, Option]], named: set[type]
+) -> None:
+    """A bare name that is meant for one class would also freeze a parameter of an older model."""
+    for request in requests:
+        if request.option != "static" or request.text != request.name:
+            continue
+        hit = {cls: classes.registered.get(cls) for cls in options if request.name in options[cls]}
+        earlier = [
+            cls.__name__
+            for cls, registration in hit.items()
+            if registration and registration.declared_by and cls not in named
+            if request.name not in classes.told_of(cls).options
+        ]
+        calls = {registration and registration.declared_by for registration in hit.values()}
+        if earlier and len(calls) > 1:
+            meant = next((c.__name__ for c in hit if c.__name__ not in earlier), earlier[0])
+            warn(
+                f"static={request.text!r} also applies to {listing(earlier)}, which an earlier "
+                f"call registered, so {request.name} is now static in every such instance. Name "
+                f"each class that you mean, as in static='{meant}.{request.name}'."
+            )
+
+
 def _targets(request: Request, seen: _Seen) -> list[type]:
     said = f"{request.option}= names {request.text!r}"
     reached = [cls for cls in seen if request.concerns(cls)]
     if not reached:
         names = listing(cls.__name__ for cls in seen) or "none"
         raise OptionError(f"{said}, but the classes to register are: {names}. Name one of them.")
-    known = {
-        cls: _mentioned_names(cls) | seen[cls] for cls in reached if not is_sapwood_dataclass(cls)
-    }
-    targets = [cls for cls in known if request.name in known[cls] or _takes_any_attribute(cls)]
-    dataclasses = [DataclassRules(cls) for cls in reached if cls not in known]
-    declaring = [rules for rules in dataclasses if request.name in rules.fields]
-    for rules in declaring:
-        role = rules.role_of(request.name)
-        declared = next(option for option in FIELD_ROLES if FIELD_ROLES[option] is role)
-        if declared != request.option:
-            raise OptionError(
-                f"{said}, but the dataclass {rules.cls.__name__} declares that field "
-                f"{declared}. Change it there, or write 'Class.{request.name}'."
-            )
+    known = {cls: mentioned_names(cls) | seen[cls] for cls in reached}
+    targets, declaring = [], []
+    for cls in reached:
+        rules = DataclassRules(cls) if is_sapwood_dataclass(cls) else None
+        is_open = rules and request.option == "derived" and request.name in rules.open_fields
+        if rules and request.name in rules.declared and not is_open:
+            _check_agrees(request, rules)
+            declaring.append(cls)
+        elif request.name in known[cls] or (not rules and _takes_any_attribute(cls)):
+            targets.append(cls)
+    if request.option == "derived" and targets:
+        targets = _deriving(request, targets, known)
     if not targets and not declaring:
         names_seen = {name for cls in reached for name in seen[cls]}
         raise OptionError(
@@ -78,18 +101,37 @@ def _targets(request: Request, seen: _Seen) -> list[type]:
     return targets
 
 
-def _mentioned_names(cls: type) -> set[str]:
+def _check_agrees(request: Request, rules: DataclassRules) -> None:
+    role = rules.role_of(request.name)
+    declared = next(option for option in FIELD_ROLES if FIELD_ROLES[option] is role)
+    if declared != request.option:
+        raise OptionError(
+            f"{request.option}= names {request.text!r}, but the dataclass {rules.cls.__name__} "
+            f"declares that field {declared}. Change it there, or write 'Class.{request.name}'."
+        )
+
+
+def _deriving(request: Request, targets: list[type], known: dict[type, set[Any]]) -> list[type]:
+    """Those of the classes that could derive the attribute, since it is not their argument."""
+    having = [cls for cls in targets if request.name in known[cls]]
+    deriving = [cls for cls in having if request.name not in constructor_of(cls).parameters]
+    if having and not deriving:
+        raise OptionError(
+            f"derived= names {request.text!r}, which is an argument of {having[0].__name__}'s "
+            "constructor. To keep it from varying, name it in static= or in Parameters(fixed=...)."
+        )
+    return deriving
+
+
+def mentioned_names(cls: type) -> set[str]:
     """Every name that the class declares or its methods use: a superset of its attributes."""
     names: set[str] = set()
     for base in cls.__mro__[:-1]:
         names |= vars(base).keys() | float_hints.annotations_of(base).keys()
-        for member in vars(base).values():
-            inner = (getattr(member, part, None) for part in ("fget", "fset", "func", "__func__"))
-            for function in (member, *inner):
-                if isinstance(function, types.FunctionType):
-                    code = getattr(inspect.unwrap(function), "__code__", function.__code__)
-                    names.update(code.co_names, code.co_varnames)
-                    names.update(text for text in code.co_consts if isinstance(text, str))
+    for _, method in introspection.methods_of(cls):
+        code = method.__code__
+        names.update(code.co_names, code.co_varnames)
+        names.update(text for text in code.co_consts if isinstance(text, str))
     return {name for name in names if name.isidentifier() and not name.startswith("__")}
 
 

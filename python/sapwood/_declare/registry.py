@@ -8,18 +8,21 @@ its options, and loading such a pickle registers the class.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 
-from sapwood._backend import CHILD, Aux, core
-from sapwood._declare import cached_properties, layouts
+from sapwood._backend import CHILD, AttributeOrder, Aux, core
+from sapwood._declare import cached_properties, carried, derived, dropped, layouts
 from sapwood._declare.special_methods import WrappedMethod
+from sapwood._declare.survey import Survey
 from sapwood._errors import DeclarationError, type_name
-from sapwood._rules import classes, introspection, split
+from sapwood._rules import classes, introspection, replay, scanning, split, suspects
 from sapwood._rules.classes import Registration, registered
-from sapwood._rules.roles import Option, Role, is_sapwood_dataclass
+from sapwood._rules.roles import Factory, Option, Role, is_sapwood_dataclass
+from sapwood._rules.scanning import Holds
 from sapwood._stable import stable
 from sapwood._storage import export, flax
 
@@ -66,11 +69,59 @@ def register(cls: type) -> Registration | None:
         return registered[cls]
 
 
+def register_surveyed(cls: type, survey: Survey) -> Registration | None:
+    """Register a class, with what a survey has learnt about it."""
+    registration = register(cls)
+    if registration:
+        registration.is_built_per_sample |= cls in survey.from_library
+        registration.studied |= survey.studied.get(cls, set())
+        _add_computed(registration, survey.computed.get(cls, ()))
+    return registration
+
+
+def meet(owner: Any, name: Any, value: Any) -> int:
+    """Deal with an attribute that holds a new class or something suspect, as `split.Meet` says."""
+    if scanning.scan(value) & Holds.UNREGISTERED:
+        with classes.lock:
+            survey = Survey()
+            survey.walk_attribute(owner, name, value)
+            for _, error in survey.failures:
+                raise error
+            if registered[type(owner)].is_built_per_sample:
+                survey.from_library.update(survey.attributes)
+            for cls in survey.attributes:
+                register_surveyed(cls, survey)
+    holds = scanning.scan(value)
+    if holds & Holds.SUSPECT:
+        suspects.look_at_value(owner, name, value)
+    return holds
+
+
 def _declare_to_backend(cls: type) -> None:
+    dropped.install(cls)
     # Each declaration gets a new cache, so that no thread can add a stale answer to it.
-    cache = functools.lru_cache(_KEPT_ORDERS)
-    find_order = cache(functools.partial(layouts.find_order, cls, _reduce_aux))
-    core.declare(cls, registered[cls].slots, find_order, register)
+    core.declare(cls, registered[cls].slots, functools.partial(_find_order, {}), meet)
+
+
+def _find_order(known: dict[Any, Any], names: Sequence[Any], obj: Any) -> AttributeOrder | None:
+    """The backend's `FindOrder`. The first instance with these names may have to be prepared."""
+    if order := known.get(names):
+        return order  # type: ignore[no-any-return]
+    registration = registered[type(obj)]
+    rules = registration.rules
+    if rules.store_class_defaults(obj):
+        return None
+    is_scratch = id(obj) in replay.under_construction
+    if not is_scratch and not registration.studied.issuperset(derived.names_to_study(obj, rules)):
+        computed = derived.study(obj, rules)
+        with classes.lock:
+            registration.studied.update(derived.names_to_study(obj, rules))
+            _add_computed(registration, computed)
+        return None
+    if len(known) >= _KEPT_ORDERS:
+        known.clear()
+    order = known[names] = layouts.find_order(type(obj), _reduce_aux, names)
+    return order
 
 
 def reset_family(cls: type) -> None:
@@ -81,18 +132,23 @@ def reset_family(cls: type) -> None:
             _declare_to_backend(member)
 
 
-def add_options(registration: Registration, options: Mapping[str, Option]) -> None:
+def add_options(
+    registration: Registration, options: Mapping[str, Option], factories: Mapping[str, Factory]
+) -> None:
     with classes.lock:
-        if not options.items() <= registration.own_options.items():
+        is_known = options.items() <= registration.own_options.items()
+        if not (is_known and factories.items() <= registration.own_factories.items()):
             registration.own_options |= options
+            registration.own_factories |= factories
+            if is_sapwood_dataclass(registration.cls):  # Importing it would not give the options.
+                _Reduce.install(registration.cls)
             reset_family(registration.cls)
 
 
-def _pickled_options(cls: type) -> dict[str, Any]:
-    """What another process must know to split the class as this one does. This form is stored."""
-    opaque = {*map(introspection.full_name, tuple(classes.opaque_classes)), *classes.opaque_names}
-    entries = {"options": classes.inherited_options(cls), "opaque": sorted(opaque)}
-    return {name: value for name, value in entries.items() if value}
+def _add_computed(registration: Registration, names: Iterable[str]) -> None:
+    if not registration.computed.issuperset(names):
+        registration.computed = registration.computed.union(names)
+        reset_family(registration.cls)
 
 
 def _is_worker() -> bool:
@@ -101,19 +157,28 @@ def _is_worker() -> bool:
     return multiprocessing.parent_process() is not None
 
 
-def _adopt(cls: type, pickled: Mapping[str, Any]) -> None:
+def _adopt(cls: type, pickled: Mapping[str, Any], is_named: bool = False) -> None:
     """Register a class that a pickle names, if that is possible.
 
     A program's own `register_model` outranks the options in a file that it opens. A worker takes
     them all the same, since its parent may have added them after the class was defined.
     """
     with classes.lock:
-        if cls not in registered and (is_sapwood_dataclass(cls) or classes.can_register(cls)):
+        is_named = is_named or "named" in pickled
+        if cls not in registered and (
+            is_sapwood_dataclass(cls) or classes.can_register(cls, is_named)
+        ):
             register(cls)
-        registration = registered.get(cls)
-        if registration and pickled and (not registration.is_declared_here or _is_worker()):
-            classes.opaque_names.update(pickled.get("opaque", ()))
-            add_options(registration, pickled.get("options", {}) | classes.inherited_options(cls))
+        if not (registration := registered.get(cls)) or not pickled:
+            return
+        # Whatever the options are here, a stored instance that lacks these must not lose them.
+        _add_computed(registration, pickled.get("computed", ()))
+        if not registration.declared_by or _is_worker():
+            told = classes.told_of(cls)
+            registration.opaque_names.update(pickled.get("opaque", ()))
+            registration.is_built_per_sample |= "built_per_sample" in pickled
+            options, factories = (pickled.get(name, {}) for name in ("options", "factories"))
+            add_options(registration, options | told.options, factories | told.factories)
 
 
 class _Reduce(WrappedMethod):
@@ -124,14 +189,19 @@ class _Reduce(WrappedMethod):
     def __call__(self, obj: Any, /, *args: Any) -> Any:
         cls = type(obj)
         reduced = self.following(obj, cls)(*args)
-        needs_wrapping = cls in registered and not is_sapwood_dataclass(cls)
-        if not needs_wrapping or isinstance(reduced, str) or reduced[0] is _load_instance:
+        if cls not in registered or isinstance(reduced, str):
             return reduced
-        wrapped = (cls, _pickled_options(cls), split.pins_by_id.get(id(obj), {}), *reduced[:2])
+        # A base's wrapper has run already, if the class's own method calls `super()`.
+        recipe = reduced[1][3:] if reduced[0] is _load_instance else reduced[:2]
+        # YAML libraries borrow this protocol, to write files that people read and edit.
+        if sys._getframe(1).f_code.co_name == "represent_object":
+            return *recipe, *reduced[2:]
+        options = carried.options_of(cls, introspection.stored_attributes(obj).values())
+        wrapped = (cls, options, split.pins_by_id.get(id(obj), {}), *recipe)
         return _load_instance, wrapped, *reduced[2:]
 
     def __reduce__(self) -> Any:
-        return _load_reduce_hook, (self.owner, _pickled_options(self.owner), self.own)
+        return _load_reduce_hook, (self.owner, carried.options_of(self.owner), self.own)
 
 
 @stable("instance")
@@ -155,7 +225,7 @@ def _load_reduce_hook(cls: type, pickled: Mapping[str, Any], own: Any) -> _Reduc
 def _reduce_aux(aux: Aux) -> Any:
     cls, names = aux.layout.cls, aux.layout.names
     statics = {n: value for n, value in zip(names, aux.values, strict=True) if value is not CHILD}
-    return load_aux, (cls, _pickled_options(cls), names, statics)
+    return load_aux, (cls, carried.options_of(cls, statics.values()), names, statics)
 
 
 @stable("aux")
@@ -163,9 +233,9 @@ def load_aux(
     cls: type, pickled: Mapping[str, Any], names: Iterable[Any], statics: Mapping[Any, Any]
 ) -> Aux:
     """The aux data for a stored split, which rebuilds whole even if the class has since changed."""
-    _adopt(cls, pickled)
+    _adopt(cls, pickled, is_named=True)
     if cls not in registered:
-        reason = classes.why_not_registrable(cls) or "another library has registered it"
+        reason = classes.why_not_registrable(cls, True) or "another library has registered it"
         raise DeclarationError(
             f"A stored treedef needs sapwood to register {cls.__name__}, but {reason}. "
             "Load the treedef before that happens."

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from sapwood._errors import CheckError, SapwoodError, StructureError, type_name
-from sapwood._explain.laws import Copies, Trial, first_line
+from sapwood._errors import CheckError, SapwoodError, StructureError, first_line, type_name
+from sapwood._explain.laws import Copies, Trial
 from sapwood._paths.cursor import Cursor
 from sapwood._rules import closures, contents, introspection, leaves, wording
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from sapwood import _compat, _steps
 from sapwood._declare.dataclass import equality
-from sapwood._errors import listing, type_name
+from sapwood._errors import first_line, listing, type_name
 from sapwood._paths.cursor import Cursor
 from sapwood._rules import contents, introspection, leaves, static_keys
 from sapwood._rules.wording import show
@@ -43,10 +43,6 @@ def _identical(first: Any, second: Any) -> bool:
 
 def _holds_array(value: Any) -> bool:
     return any(map(leaves.is_array, contents.innermost_items(value)))
-
-
-def first_line(error: Exception) -> str:
-    return f"{type_name(error)}: {str(error).strip().partition(chr(10))[0][:120]}"
 
 
 class Trial:

@@ -47,6 +47,10 @@ class AutofitAdapter(adapters.Adapter):
     def model_types(self) -> tuple[type, ...]:  # type: ignore[override]
         return self.af.AbstractPriorModel, self.af.Prior, self.af.TuplePrior
 
+    @functools.cached_property
+    def _container_types(self) -> tuple[type, ...]:  # type: ignore[override]
+        return (self.af.ModelInstance,)
+
     def parts(self, model: Any) -> Iterable[Any]:
         self.watch_instances()
         parts = list(self.walk(model, set()))
@@ -102,7 +106,8 @@ class AutofitAdapter(adapters.Adapter):
         if not self.is_watching:
             self.is_watching = True
             for cls in (self.af.Model, self.af.Collection):
-                cls.instance_for_arguments = self.marking(cls.instance_for_arguments)
+                # Every public way to an instance ends in this method.
+                cls._instance_for_arguments = self.marking(cls._instance_for_arguments)
 
     def marking(self, build: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(build)

@@ -14,7 +14,7 @@ from sapwood._declare import registry
 from sapwood._errors import PathError, listing
 from sapwood._paths import patterns
 from sapwood._paths.cursor import Cursor
-from sapwood._rules import classes, scanning, split
+from sapwood._rules import classes, split
 from sapwood._rules.roles import LOOKS_AT_VALUE, SPLIT_BY_VALUE, Role
 
 _Tree = TypeVar("_Tree")
@@ -109,9 +109,10 @@ class _Edit:
         self.replaced.add(cursor)
         owner = next((p for p in cursor.lineage() if p is not cursor and p.is_registered), None)
         roles = owner.aux.layout.roles if owner and not cursor.is_static else ()
-        if any(map(LOOKS_AT_VALUE.__contains__, roles)):
+        if owner and any(map(LOOKS_AT_VALUE.__contains__, roles)):
             # Unflatten would take a part of a new class for a placeholder, so register it first.
-            scanning.scan(value, registry.register)
+            member = next(p for p in cursor.lineage() if p.parent is owner)
+            registry.meet(owner.value, member.step.name, value)
         cursor.hold(value)
         self.opened.update(cursor.lineage())
         self.opened.remove(cursor)
@@ -136,16 +137,17 @@ class _Edit:
         for index, (each, role, value) in enumerate(zip(inner, layout.roles, new, strict=True)):
             is_traced = values[index] is CHILD
             if role in SPLIT_BY_VALUE and (each in self.replaced or each in self.opened):
-                is_traced = _is_traced_now(role, values[index], value, each in self.replaced)
+                is_traced = _is_traced_now(each, role, values[index], value, each in self.replaced)
             values[index] = CHILD if is_traced else value
             children += [value] * is_traced
         return core.unflatten(core.make_aux(layout, tuple(values)), children)
 
 
-def _is_traced_now(role: Role, old: Any, new: Any, is_replaced: bool) -> bool:
+def _is_traced_now(member: Cursor, role: Role, old: Any, new: Any, is_replaced: bool) -> bool:
     """A changed attribute stays what it was, a parameter or a pinned value, if it can."""
     if old is CHILD:
         return not is_replaced or split.is_traced_as_parameter(new)
     if split.needs_pin(role, old):
         return not split.can_pin(new)
-    return split.decide(role, new, registry.register).is_traced
+    owner = member.parent and member.parent.value
+    return split.decide(role, new, registry.meet, owner, member.step.name).is_traced

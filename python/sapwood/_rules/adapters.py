@@ -22,6 +22,8 @@ class Adapter:
     model_types: tuple[type, ...] = ()
     # The library numbers each part that it builds with these static ints. See `serial_names`.
     _serial_names: tuple[str, ...] = ()
+    # These classes only hold a model's parts, so `derived=True` passes over them.
+    _container_types: tuple[type, ...] = ()
     # A built-in adapter lies idle until someone else has imported this package.
     _awaited_package = ""
 
@@ -80,6 +82,10 @@ def active() -> list[Adapter]:
 def serial_names() -> set[str]:
     """Attributes that would make every part a kind of its own, if `map_parts` split by them."""
     return {name for adapter in active() for name in adapter._serial_names}
+
+
+def is_container_class(cls: type) -> bool:
+    return any(issubclass(cls, adapter._container_types) for adapter in active())
 
 
 def for_model_type(cls: type) -> Adapter | None:

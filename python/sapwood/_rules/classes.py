@@ -7,20 +7,19 @@ writer of `registered`. Registration with JAX is global and permanent, so no ent
 import enum
 import functools
 import threading
+from typing import Any
 
 import jax
 
 from sapwood import _compat
-from sapwood._rules import adapters, introspection, leaves, roles
-from sapwood._rules.roles import ClassRules, Option
+from sapwood._rules import adapters, introspection, leaves, libraries, roles
+from sapwood._rules.roles import ClassRules, Factory, Option, Told
 
 lock = threading.RLock()
 """Whoever registers a class, or changes its options, holds this."""
 
 registered: dict[type, "Registration"] = {}
 opaque_classes: set[type] = set()
-opaque_names: set[str] = set()
-"""These classes are opaque too, but a pickle gave only their names."""
 
 
 class Registration:
@@ -29,14 +28,21 @@ class Registration:
     def __init__(self, cls: type) -> None:
         self.cls, self.slots = cls, introspection.slot_descriptors(cls)
         self.own_options: dict[str, Option] = {}
-        self.is_declared_here = False  # It stays False if a pickle or a flatten brought the class.
+        self.own_factories: dict[str, Factory] = {}
+        self.computed: frozenset[str] = frozenset()  # These are `Told.computed`.
+        self.studied: set[Any] = set()  # A replay has been proved for these attributes.
+        self.opaque_names: set[str] = set()
+        """These classes are opaque where this class holds them. A pickle gives only names."""
+        self.declared_by: object = None
+        """This stands for the first `register_model` call that reached the class, if one has."""
+        self.is_built_per_sample = False
+        """A fitting library runs the constructor for each sample, so nothing on it goes stale."""
+        self.warned: set[tuple[str, Any]] = set()  # Each entry is a topic and an attribute.
 
     @functools.cached_property
     def rules(self) -> ClassRules:
         """These are made on first use, since a class may be registered before it is complete."""
-        if roles.is_sapwood_dataclass(self.cls):
-            return roles.DataclassRules(self.cls)
-        return roles.PlainRules(self.cls, inherited_options(self.cls))
+        return roles.make_rules(self.cls, told_of(self.cls))
 
     def forget_rules(self) -> None:
         vars(self).pop("rules", None)
@@ -47,10 +53,22 @@ def rules_of(cls: type) -> ClassRules:
     return (registered.get(cls) or Registration(cls)).rules
 
 
-def inherited_options(cls: type) -> dict[str, Option]:
-    """The `register_model` options of a class and its bases. The nearest class wins."""
-    bases = (registered[base] for base in reversed(cls.__mro__) if base in registered)
-    return {name: option for base in bases for name, option in base.own_options.items()}
+def _registered_bases(cls: type) -> list[Registration]:
+    return [registered[base] for base in reversed(cls.__mro__) if base in registered]
+
+
+def told_of(cls: type) -> Told:
+    """Options are inherited, and the nearest class wins. What is learnt holds for one class."""
+    bases = _registered_bases(cls)
+    return Told(
+        {name: option for base in bases for name, option in base.own_options.items()},
+        {name: factory for base in bases for name, factory in base.own_factories.items()},
+        registered[cls].computed if cls in registered else frozenset(),
+    )
+
+
+def opaque_names_in(owner: type) -> set[str]:
+    return {name for base in _registered_bases(owner) for name in base.opaque_names}
 
 
 def await_registration() -> None:
@@ -59,11 +77,18 @@ def await_registration() -> None:
         pass
 
 
-def is_opaque(cls: type) -> bool:
-    return cls not in registered and any(
-        base in opaque_classes or introspection.full_name(base) in opaque_names
-        for base in cls.__mro__
-    )
+def is_named_opaque(cls: type, owner: type = object) -> bool:
+    """Whether `opaque=` named the class: in this process, or in one that pickled an `owner`."""
+    if cls in registered:
+        return False
+    if not opaque_classes.isdisjoint(cls.__mro__):
+        return True
+    names = () if owner is object else opaque_names_in(owner)
+    return bool(names) and any(introspection.full_name(base) in names for base in cls.__mro__)
+
+
+def is_opaque(cls: type, owner: type = object) -> bool:
+    return is_named_opaque(cls, owner) or (cls not in registered and libraries.is_general(cls))
 
 
 def is_foreign(cls: type) -> bool:
@@ -78,8 +103,11 @@ def is_value_class(cls: type) -> bool:
     return bool(params and params.frozen and params.eq) and not is_opaque(cls)
 
 
-def why_not_registrable(cls: type) -> str | None:
-    """The reason, worded for a message. Leaf types end here, so flatten needs no guard for them."""
+def why_not_registrable(cls: type, is_named: bool = False) -> str | None:
+    """The reason, worded for a message. Leaf types end here, so flatten needs no guard for them.
+
+    A few classes are registered only if the user has named them, and not when they are just met.
+    """
     if introspection.is_library_class(cls):
         return "it belongs to the standard library, NumPy, JAX or sapwood"
     if issubclass(cls, (enum.Enum, leaves.Interned, jax.Array, _compat.Tracer)):
@@ -87,13 +115,29 @@ def why_not_registrable(cls: type) -> str | None:
     if introspection.has_c_state(cls):
         return "it keeps state in C, which a rebuild would lose"
     if not (cls.__dictoffset__ or roles.is_sapwood_dataclass(cls)):
-        return "it has only __slots__; declare it with sapwood.dataclass(slots=True)"
-    if is_opaque(cls):
+        if not introspection.field_records(cls):
+            return "it has only __slots__; declare it with sapwood.dataclass(slots=True)"
+        if not (is_named or _registered_bases(cls)):
+            return "it has only __slots__; pass the class itself to register_model"
+    if is_named_opaque(cls):
         return "it was named in opaque="
+    if libraries.is_general(cls) and not (is_named or cls in registered):
+        return f"it belongs to {libraries.package_of(cls)}; pass the class itself to register_model"
     if adapters.for_model_type(cls):
         return "it is left to its own library"
     return None
 
 
-def can_register(cls: type) -> bool:
-    return why_not_registrable(cls) is None
+def can_register(cls: type, is_named: bool = False) -> bool:
+    return why_not_registrable(cls, is_named) is None
+
+
+def must_be_named(cls: type) -> bool:
+    """Whether a registered class is one that just meeting it would not have registered."""
+    return libraries.is_general(cls) or not (cls.__dictoffset__ or roles.is_sapwood_dataclass(cls))
+
+
+def is_part(value: object) -> bool:
+    """Whether the value's class is registered, or would be if the value were met in a model."""
+    cls = type(value)
+    return cls not in leaves.ATOMS and (cls in registered or can_register(cls))

@@ -34,8 +34,7 @@ def reachable(start: Iterable[object]) -> list[Any]:
 
 def _could_be_a_part(value: object) -> bool:
     cls = type(value)
-    is_editable = cls is list or cls in contents.DICTS
-    return is_editable or cls in classes.registered or classes.can_register(cls)
+    return cls is list or cls in contents.DICTS or classes.is_part(value)
 
 
 def captured_parts(value: object) -> list[Any]:
@@ -55,21 +54,21 @@ def leads_back(value: object, owner: object) -> bool:
     parts = captured_parts(value)
     models = (part for part in parts if type(part) in classes.registered)
     return bool(parts) and (
-        not _traced_parts(owner).isdisjoint(map(id, parts))
-        or any(id(owner) in _traced_parts(model) for model in models)
+        not traced_parts(owner).isdisjoint(map(id, parts))
+        or any(id(owner) in traced_parts(model) for model in models)
     )
 
 
-def _traced_parts(owner: object) -> set[int]:
+def traced_parts(owner: object) -> set[int]:
     """The ids of the owner, and of the parts and containers below it that hold parameters."""
     ids, pending = set(), [owner]
     while pending:
         part = pending.pop()
         if id(part) in ids:
             continue
-        if type(part) in classes.registered:
+        if type(part) in classes.registered or (part is owner and classes.is_part(part)):
             ids.add(id(part))
-            pending += (child for _, child in contents.possible_children(part))
+            pending += classes.rules_of(type(part)).possible_children(part).values()
         elif (items := contents.container_items(part)) and scanning.holds_parameters(part):
             ids.add(id(part))
             pending += items

@@ -19,7 +19,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from sapwood import _compat
-from sapwood._rules import classes, introspection
+from sapwood._rules import classes, introspection, leaves
 
 DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _MAPPINGS = (dict, types.MappingProxyType, collections.ChainMap)
@@ -47,6 +47,29 @@ def innermost_items(value: object) -> Iterator[Any]:
     """Whatever is left once all containers have been opened."""
     items = container_items(value)
     return iter([value]) if items is None else (x for item in items for x in innermost_items(item))
+
+
+def parts_as_keys(keys: Iterable[Any]) -> list[Any]:
+    """Those keys of a dict, or members of a set, that are parts or tuples with parts in them."""
+    if leaves.ATOMS.issuperset(map(type, keys)):
+        return []
+    return [item for key in tuple(keys) for item in innermost_items(key) if classes.is_part(item)]
+
+
+def everything_below(value: object) -> Iterator[Any]:
+    """The value and all that JAX might reach from it, each once. A cycle does no harm."""
+    seen, pending = {id(value): value}, [value]
+    while pending:
+        item = pending.pop()
+        yield item
+        if not leaves.is_plain_data(item):
+            items = container_items(item)
+            for child in (
+                [child for _, child in possible_children(item)] if items is None else items
+            ):
+                if id(child) not in seen:
+                    seen[id(child)] = child
+                    pending.append(child)
 
 
 def possible_children(value: object) -> Iterable[tuple[Any, Any]]:
@@ -83,6 +106,7 @@ def _is_only_slots(cls: type) -> bool:
         return False
     return bool(introspection.slot_descriptors(cls)) and (
         hasattr(cls, "__attrs_attrs__")
+        or hasattr(cls, "__struct_fields__")  # This is a Struct of msgspec's.
         or introspection.find_in_mro(cls, "__hash__") is None
         or introspection.compares_by_identity(cls)
     )

@@ -21,15 +21,16 @@ class TooDeep(StructureError):
         return f"A value contains itself, or is nested more than {MAX_DEPTH} levels deep."
 
 
-def _cycle_error(loop: list[tuple[Any, Any]]) -> StructureError:
+def cycle_error(loop: list[tuple[Any, Any]]) -> StructureError:
     """The loop has each node of the cycle, with the key that leads on to the next one."""
     steps = [_steps.step_for_key(key).text for _, key in loop]
     # Start at a fixed member, so that the text does not depend on where the cycle was noticed.
-    starts = [at for at, (node, _) in enumerate(loop) if type(node) in classes.registered] or [0]
+    starts = [at for at, (node, _) in enumerate(loop) if classes.is_part(node)] or [0]
     name, path = min((type_name(loop[at][0]), "".join(steps[at:] + steps[:at])) for at in starts)
     return StructureError(
         f"{name}{path} is the {name} itself, and a pytree cannot contain itself. "
-        "Remove the reference, or make the attribute transient."
+        "Remove the reference that leads back, and pass that object to the methods that need it. "
+        "If nothing reads it after a transform, name it in transient= instead."
     )
 
 
@@ -43,7 +44,7 @@ def check_cycle(root: object) -> None:
         parent, children = stack[-1]
         for key, child in children:
             if id(child) in depth_of:
-                raise _cycle_error([*trail, (parent, key)][depth_of[id(child)] :])
+                raise cycle_error([*trail, (parent, key)][depth_of[id(child)] :])
             if id(child) not in cleared and _compat.is_node(child):
                 depth_of[id(child)] = len(stack)
                 trail.append((parent, key))

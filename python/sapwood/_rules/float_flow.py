@@ -121,7 +121,9 @@ class Flow:
     def _call(self, keywords: Any, count: int) -> None:
         self._keywords = ()
         arguments = self._pop(count)
-        callee = next((each.label for each in self._pop(2) if isinstance(each.label, str)), "")
+        # Before Python 3.13, the lower of these two may be left over from an imported name.
+        labels = [each.label for each in self._pop(2) if isinstance(each.label, str)]
+        callee = labels[-1] if labels else ""
         has_float = [each.has_float for each in arguments]
         self._stack.append(_Value(callee in _KEEP_FLOATS and any(has_float), f"{callee}()"))
         *_, owner, method = ["", *callee.split(".")]

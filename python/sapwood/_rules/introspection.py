@@ -7,10 +7,12 @@ around such hooks, to the slots and the dict in which Python really keeps the at
 import copy
 import dataclasses
 import enum
+import inspect
 import os
 import struct
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
 _POINTER = struct.calcsize("P")
@@ -40,6 +42,22 @@ def family(cls: type) -> list[type]:
         children: list[type] = type.__subclasses__(member)
         members += [child for child in children if child not in members]
     return members
+
+
+def methods_of(cls: type) -> Iterator[tuple[str, types.FunctionType]]:
+    """Each function that the class or a base defines, with those of its properties."""
+    for base in cls.__mro__[:-1]:
+        for name, member in vars(base).items():
+            inner = (getattr(member, part, None) for part in ("fget", "fset", "func", "__func__"))
+            for function in (member, *inner, getattr(member, "__wrapped__", None)):
+                if isinstance(function, types.FunctionType):
+                    unwrapped = inspect.unwrap(function)
+                    yield name, unwrapped if isinstance(unwrapped, types.FunctionType) else function
+
+
+def field_records(cls: type) -> tuple[Any, ...]:
+    """The fields of a dataclass or an attrs class. Each has a `name`, `init` and `metadata`."""
+    return *fields_of(cls), *getattr(cls, "__attrs_attrs__", ())
 
 
 def fields_of(cls: type) -> tuple[dataclasses.Field[Any], ...]:
@@ -83,6 +101,20 @@ def slot_descriptors(cls: type) -> tuple[Any, ...]:
         for member in vars(base).values()
         if isinstance(member, types.MemberDescriptorType) and member.__objclass__ is base
     )
+
+
+def slot_for(cls: type, name: object) -> Any:
+    """The slot in which instances keep the attribute, or None if they keep it in their dict.
+
+    A subclass's default hides its base's slot from Python, and so from us. A property does not,
+    since its setter can still reach the slot.
+    """
+    member = find_in_mro(cls, name)
+    if isinstance(member, types.MemberDescriptorType):
+        return member
+    if not hasattr(type(member), "__set__"):
+        return None
+    return next((slot for slot in slot_descriptors(cls)[::-1] if slot.__name__ == name), None)
 
 
 def has_c_state(cls: type) -> bool:
@@ -132,8 +164,7 @@ def uncached_attributes(obj: object) -> dict[Any, Any]:
 
 def store(obj: object, name: Any, value: object) -> None:
     """Write an attribute where the instance keeps it, without running its code."""
-    slot = find_in_mro(type(obj), name)
-    if isinstance(slot, types.MemberDescriptorType):
+    if slot := slot_for(type(obj), name):
         slot.__set__(obj, value)
     else:
         dict_descriptor(type(obj)).__get__(obj)[name] = value

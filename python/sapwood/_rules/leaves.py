@@ -38,6 +38,10 @@ class Interned:
     """The base of sapwood's own static values, of which equal ones are the same object."""
 
 
+LEAF_TYPES = (*WEAK_TYPES, str, bytes, enum.Enum, np.generic, Interned, *_compat.ARRAY_TYPES)
+"""Nobody expects JAX to look inside these, or inside their subclasses."""
+
+
 def is_array(value: object) -> bool:
     return isinstance(value, _compat.ARRAY_TYPES)
 
@@ -84,3 +88,8 @@ def jax_type(leaf: Any) -> Any:
         return jax.typeof(leaf)
     except (TypeError, OverflowError, ValueError):
         return leaf if isinstance(leaf, jax.ShapeDtypeStruct) else None
+
+
+def epsilon(dtype: Any) -> float:
+    """The relative spacing of an inexact dtype's numbers. NumPy's `finfo` lacks bfloat16."""
+    return float(jax.dtypes.finfo(dtype).eps)

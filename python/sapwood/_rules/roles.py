@@ -8,12 +8,13 @@ roles leave the last word to the attribute's value, and `split` takes it from th
 import enum
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Final, Literal
+from typing import Any, Final, Literal, NamedTuple
 
 import jax
 
 from sapwood._errors import DeclarationError
 from sapwood._rules import adapters, float_hints, introspection, leaves
+from sapwood._rules.constructors import constructor_of
 
 DECLARATION: Final = "__sapwood__"
 """The class attribute that holds what `sapwood.dataclass` was told. It is pickled by this name."""
@@ -25,8 +26,21 @@ Only an instance whose values would be split differently has it, such as one tha
 placeholders. It is pickled with the instance, so its name and its form, a tuple, are fixed.
 """
 
-Option = Literal["static", "dynamic", "transient"]
+Option = Literal["static", "dynamic", "transient", "derived"]
 """The keyword by which a user asks for a role. Pickles store these words."""
+
+EVERY_OTHER: Final = "*"
+"""Among a class's options, this name stands for `derived=True`. Pickles store it."""
+
+Factory = Callable[[], Any]
+
+
+class Told(NamedTuple):
+    """What `register_model` has been told of a class and its bases, and what it has learnt."""
+
+    options: Mapping[str, Option] = {}
+    factories: Mapping[str, Factory] = {}
+    computed: frozenset[str] = frozenset()  # A replay of the constructor can give these.
 
 
 class Role(enum.Enum):
@@ -38,14 +52,15 @@ class Role(enum.Enum):
     DYNAMIC = 3  # It is traced, and any new class in its value is registered.
     BY_VALUE = 4  # It is traced if it holds a float, an array or a node.
     BY_VALUE_OR_INT = 5  # It was meant to be a float, so it is traced for ints too.
-    TRANSIENT = 6  # A rebuild drops it, so no backend ever sees this role.
+    TRANSIENT = 6  # It is transient or derived. A rebuild drops it, so no backend sees this role.
 
 
 SPLIT_BY_VALUE = (Role.BY_VALUE, Role.BY_VALUE_OR_INT)
 LOOKS_AT_VALUE = (*SPLIT_BY_VALUE, Role.DYNAMIC)
 MAY_BE_TRACED = (Role.TRACED_FIELD, *LOOKS_AT_VALUE)
 
-PLAIN_ROLES = {"static": Role.STATIC, "dynamic": Role.DYNAMIC, "transient": Role.TRANSIENT}
+PLAIN_ROLES = {"static": Role.STATIC, "dynamic": Role.DYNAMIC}
+PLAIN_ROLES |= dict.fromkeys(("transient", "derived"), Role.TRANSIENT)
 FIELD_ROLES = PLAIN_ROLES | {"static": Role.STATIC_FIELD, "dynamic": Role.TRACED_FIELD}
 
 
@@ -77,12 +92,45 @@ class ClassRules:
     cls: type
     declared: dict[Any, tuple[Role, str]]
 
+    derived: frozenset[str] = frozenset()
+    """A rebuild drops these attributes, and their first read replays the constructor."""
+
+    def take_options(self, told: Told, role_for: Mapping[str, Role], open_fields: Any = ()) -> None:
+        """Add `register_model`'s options. Only `open_fields` among the declared can be derived."""
+        self.told = told
+        self.derives_all = EVERY_OTHER in told.options
+        for name, option in told.options.items():
+            if option != "derived":
+                self.declared[name] = role_for[option], f"named in {option}="
+        named = {name for name, option in told.options.items() if option == "derived"}
+        reasons = dict.fromkeys(told.computed if self.derives_all else (), "set by the constructor")
+        reasons |= dict.fromkeys(named - {EVERY_OTHER}, "named in derived=")
+        if reasons:  # What a base derives may be an argument of its subclass.
+            reasons = {
+                name: why
+                for name, why in reasons.items()
+                if name not in constructor_of(self.cls).parameters
+                if name not in self.declared or name in open_fields
+            }
+        self.declared |= {name: (Role.TRANSIENT, why) for name, why in reasons.items()}
+        self.derived = frozenset(reasons)
+
+    def is_spoken_for(self, name: Any) -> bool:
+        """Whether the user or a library has said what the attribute is."""
+        is_special = not isinstance(name, str) or name.startswith("__")
+        return is_special or self.public_name(name) in self.declared or self.is_dropped(name)
+
+    def is_dropped(self, name: Any) -> bool:
+        return self.role_of(name) is Role.TRANSIENT
+
     def explain(self, name: Any) -> tuple[Role, str]:
         """The role of a stored attribute, and the declaration that it comes from."""
         if declared := self.declared.get(self.public_name(name)):
             return declared
         if introspection.is_cached_property(self.cls, name):
             return Role.TRANSIENT, "cached property"
+        if name == "__orig_class__":  # Calling `Box[int](...)` leaves this on the instance.
+            return Role.TRANSIENT, "type arguments"
         return self.explain_undeclared(name)
 
     def explain_undeclared(self, name: Any) -> tuple[Role, str]:
@@ -98,11 +146,28 @@ class ClassRules:
     def in_leaf_order(self, names: Sequence[Any]) -> Iterable[Any]:
         return names
 
+    def store_class_defaults(self, obj: object) -> bool:
+        """Copy to the instance any field that only its class has a value for, and say if it did.
+
+        Such a field is no leaf, so a gradient would show the default in the place of its slope.
+        """
+        stored = introspection.stored_attributes(obj)
+        defaults = {
+            field.name: default
+            for field in introspection.fields_of(self.cls)
+            if field.name not in stored and not self.is_dropped(field.name)
+            if (default := introspection.find_in_mro(self.cls, field.name, obj)) is not obj
+            if not hasattr(type(default), "__get__") or type(default) is types.FunctionType
+        }
+        for name, default in defaults.items():
+            introspection.store(obj, name, default)
+        return bool(defaults)
+
     def kept(self, obj: object) -> dict[Any, Any]:
         """The attributes of an instance that a rebuild keeps."""
         stored = introspection.stored_attributes(obj)
         stored.pop(TRACED_NAMES, None)
-        return {name: stored[name] for name in stored if self.role_of(name) is not Role.TRANSIENT}
+        return {name: stored[name] for name in stored if not self.is_dropped(name)}
 
     def possible_children(self, obj: object) -> dict[Any, Any]:
         """The kept attributes that are not declared static."""
@@ -113,7 +178,9 @@ class ClassRules:
 class PlainRules(ClassRules):
     """The rules of a class that `register_model` registered. Most attributes go by value."""
 
-    def __init__(self, cls: type, options: Mapping[str, Option]) -> None:
+    role_for: Mapping[str, Role] = PLAIN_ROLES
+
+    def __init__(self, cls: type, told: Told) -> None:
         self.cls, self.floats = cls, float_hints.float_attributes(cls)
         self.fresh = {
             name: make
@@ -123,12 +190,11 @@ class PlainRules(ClassRules):
         self.after_rebuild = self.refresh if self.fresh else None
         # The later sources outrank the earlier ones.
         self.declared = {
-            field.name: (PLAIN_ROLES[option], f"marked {option}")
-            for field in (*introspection.fields_of(cls), *getattr(cls, "__attrs_attrs__", ()))
+            field.name: (self.role_for[option], f"marked {option}")
+            for field in introspection.field_records(cls)
             if (option := marked_as(field.metadata))
         }
-        for name, option in options.items():
-            self.declared[name] = PLAIN_ROLES[option], f"named in {option}="
+        self.take_options(told, self.role_for)
         self.declared |= dict.fromkeys(self.fresh, (Role.TRANSIENT, "new for each instance"))
 
     def explain_undeclared(self, name: Any) -> tuple[Role, str]:
@@ -139,28 +205,60 @@ class PlainRules(ClassRules):
             introspection.store(obj, name, make())
 
 
+class SlottedRules(PlainRules):
+    """The rules of an attrs class or a standard dataclass that has only slots.
+
+    Its instances have nowhere to keep traced names, so the annotations decide, and not the values.
+    """
+
+    role_for = PLAIN_ROLES | {"dynamic": Role.TRACED_FIELD}
+
+    def __init__(self, cls: type, told: Told) -> None:
+        super().__init__(cls, told)
+        hints = {name: (hint, scope) for name, hint, scope in float_hints.class_annotations(cls)}
+        self.settings = {
+            n for n in hints if float_hints.names_a_setting(*hints[n], ints_count=True)
+        }
+        self.rank = {each.name: n for n, each in enumerate(introspection.field_records(cls))}
+
+    def explain_undeclared(self, name: Any) -> tuple[Role, str]:
+        if name in self.settings:
+            return Role.STATIC, "annotated as a setting"
+        return Role.TRACED_FIELD, "field"
+
+    def in_leaf_order(self, names: Sequence[Any]) -> Iterable[Any]:
+        """Python sorts slots by name, but users expect the fields as they declared them."""
+        return sorted(names, key=lambda name: self.rank.get(name, len(self.rank)))
+
+
 class DataclassRules(ClassRules):
     """The rules of a `sapwood.dataclass` or a subclass of one. No role depends on a value."""
 
-    def __init__(self, cls: type) -> None:
+    def __init__(self, cls: type, told: Told = Told()) -> None:  # noqa: B008 - It is immutable.
         self.cls, self.fields = cls, {field.name: field for field in introspection.fields_of(cls)}
         options, rerun = _inherited_field_options(cls)
         if rerun and hasattr(cls, "__post_init__"):
             self.after_rebuild = self.rerun_post_init
-        self.declared = {}
+        undeclared = options.keys() - self.fields.keys()
+        self.declared = dict.fromkeys(undeclared, (Role.TRANSIENT, "named in transient_fields"))
         for name, field in self.fields.items():
             option = options.get(name, "dynamic")
             self.declared[name] = FIELD_ROLES[option], f"{option} field".removeprefix("dynamic ")
             if self.after_rebuild and not field.init:
                 self.declared[name] = Role.TRANSIENT, "set by __post_init__"
-        self.kept_names = tuple(n for n in self.fields if self.role_of(n) is not Role.TRANSIENT)
+        # These fields are set by the class's own code, and nothing has been said about them.
+        self.open_fields = {
+            name
+            for name, field in self.fields.items()
+            if not (field.init or name in options or self.after_rebuild)
+        }
+        self.take_options(told, FIELD_ROLES, self.open_fields)
+        self.kept_names = tuple(n for n in self.fields if not self.is_dropped(n))
         self.static_names = tuple(n for n in self.fields if self.role_of(n) is Role.STATIC_FIELD)
         self.managed = [name for name in self.fields if _is_managed(cls, name)]
         self.aliases = {f"_{name}": name for name in self.managed if f"_{name}" not in self.fields}
 
     def explain_undeclared(self, name: Any) -> tuple[Role, str]:
-        if name == "__orig_class__":  # Calling `Box[int](...)` leaves this on the instance.
-            return Role.STATIC, "type arguments"
         return Role.TRACED_FIELD, "undeclared attribute"
 
     def in_leaf_order(self, names: Sequence[Any]) -> Iterable[Any]:
@@ -195,6 +293,12 @@ class DataclassRules(ClassRules):
         if not is_data:
             for name, value in given.items():
                 introspection.store(obj, name, value)
+
+
+def make_rules(cls: type, told: Told) -> ClassRules:
+    if is_sapwood_dataclass(cls):
+        return DataclassRules(cls, told)
+    return (PlainRules if cls.__dictoffset__ else SlottedRules)(cls, told)
 
 
 def _inherited_field_options(cls: type) -> tuple[dict[str, Option], bool]:

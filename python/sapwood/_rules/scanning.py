@@ -8,17 +8,13 @@ native core scans the common types itself. For any other type it asks `category_
 import enum
 import functools
 import types
-from collections.abc import Callable
 from typing import Any, Final
 
 import jax
 import numpy as np
 
 from sapwood import _compat
-from sapwood._rules import classes, contents, cycles, introspection, leaves
-
-Register = Callable[[type], object]
-"""Registers a class that has been met inside a model. The layers above pass one in."""
+from sapwood._rules import classes, contents, cycles, introspection, leaves, meanings
 
 _COMPARED_BY_IDENTITY = (type, types.FunctionType, types.ModuleType, enum.Enum, leaves.Interned)
 
@@ -41,6 +37,7 @@ class Holds:
     UNREGISTERED: Final = 2  # It holds an instance of a class that could be registered.
     INT: Final = 4
     OTHER: Final = 8
+    SUSPECT: Final = 16  # It holds an array with a unit or a mask, or a dict keyed by parts.
 
 
 def _is_node(value: object) -> bool:
@@ -60,7 +57,7 @@ def category_of(value: object) -> TypeCategory:
         return TypeCategory.NODE
     if issubclass(cls, _COMPARED_BY_IDENTITY) or cls is object:
         return TypeCategory.STATIC_BY_IDENTITY
-    if not introspection.is_library_class(cls):
+    if not introspection.is_library_class(cls) or meanings.meaning_of(value):
         return TypeCategory.UNCACHEABLE
     if leaves.is_array(value) or cls is jax.ShapeDtypeStruct:
         return TypeCategory.ARRAY
@@ -74,8 +71,8 @@ def category_of(value: object) -> TypeCategory:
     return TypeCategory.UNCACHEABLE
 
 
-def scan(value: Any, register: Register | None = None, depth: int = 0) -> int:
-    """The `Holds` bits of a value. With `register`, the new classes in it become nodes."""
+def scan(value: Any, depth: int = 0) -> int:
+    """The `Holds` bits of a value."""
     cls = type(value)
     if cls is float or cls in classes.registered:
         return Holds.TRACED
@@ -85,18 +82,15 @@ def scan(value: Any, register: Register | None = None, depth: int = 0) -> int:
     if items is not None:
         if depth > cycles.MAX_DEPTH:
             raise cycles.TooDeep
-        holds = 0
-        for item in tuple(items):  # Registering runs users' code, which might edit the container.
-            holds |= scan(item, register, depth + 1)
+        holds = Holds.SUSPECT if cls in contents.DICTS and contents.parts_as_keys(value) else 0
+        for item in tuple(items):  # Another thread might edit the container.
+            holds |= scan(item, depth + 1)
         return holds
+    if meanings.meaning_of(value):
+        return Holds.TRACED | Holds.SUSPECT
     if leaves.is_plain_data(value) or cls is jax.ShapeDtypeStruct or _is_node(value):
         return Holds.TRACED
-    if not classes.can_register(cls):
-        return Holds.OTHER
-    if register is None:
-        return Holds.UNREGISTERED
-    register(cls)
-    return Holds.TRACED
+    return Holds.UNREGISTERED if classes.can_register(cls) else Holds.OTHER
 
 
 def holds_parameters(value: object) -> bool:

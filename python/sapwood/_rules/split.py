@@ -9,15 +9,22 @@ a rebuild has put a placeholder there. Its *pins* keep an attribute static becau
 built the instance fixes it.
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
 import jax
 
 from sapwood._by_id import forget_with
-from sapwood._rules import classes, introspection, leaves, static_keys
+from sapwood._rules import classes, introspection, leaves, meanings, static_keys
 from sapwood._rules.roles import LOOKS_AT_VALUE, SPLIT_BY_VALUE, TRACED_NAMES, Role
-from sapwood._rules.scanning import Holds, Register, scan
+from sapwood._rules.scanning import Holds, scan
+
+Meet = Callable[[Any, Any, Any], int]
+"""Deals with an instance's attribute that holds a new class or something suspect.
+
+It takes the instance, the name and the value. It registers, warns or refuses, and then returns the
+value's `Holds` bits. The layers above pass one in.
+"""
 
 
 class Decision(NamedTuple):
@@ -37,19 +44,25 @@ HOLDS_SETTINGS = Decision(False, "holds {value}")
 def decide(
     role: Role,
     value: object,
-    register: Register | None = None,
+    meet: Meet | None = None,
+    owner: object = None,
     name: object = None,
     traced_names: Container[object] = (),
     pins: Mapping[Any, Any] | None = None,
 ) -> Decision:
-    """Split one attribute. Without the last three arguments, only the role and the value count."""
+    """Split one attribute. Given no more than a role and a value, this changes nothing."""
+    if meet and role is Role.TRACED_FIELD and meanings.is_array_subclass(value):
+        meet(owner, name, value)
     if role not in LOOKS_AT_VALUE:
         return DECLARED_TRACED if role is Role.TRACED_FIELD else DECLARED_STATIC
     if name in traced_names:
         return DECLARED_TRACED if role is Role.DYNAMIC else TRACED_BEFORE
     if pins and role in SPLIT_BY_VALUE and pin_holds(pins, name, value):
         return PINNED
-    return _decide_by_holds(role, scan(value, register))
+    holds = scan(value)
+    if meet and holds & (Holds.UNREGISTERED | Holds.SUSPECT):
+        holds = meet(owner, name, value)
+    return _decide_by_holds(role, holds)
 
 
 def _decide_by_holds(role: Role, holds: int) -> Decision:
@@ -57,16 +70,24 @@ def _decide_by_holds(role: Role, holds: int) -> Decision:
         return DECLARED_TRACED
     if holds & Holds.TRACED:
         return HOLDS_PARAMETERS
-    is_meant_as_float = holds == Holds.INT and role is Role.BY_VALUE_OR_INT
+    is_meant_as_float = holds & ~Holds.SUSPECT == Holds.INT and role is Role.BY_VALUE_OR_INT
     return INTS_FOR_FLOATS if is_meant_as_float else HOLDS_SETTINGS
+
+
+def decide_all(obj: object) -> dict[Any, Decision]:
+    """What becomes of each kept attribute of a registered instance. This changes nothing."""
+    rules, pins = classes.rules_of(type(obj)), pins_by_id.get(id(obj))
+    traced_names = introspection.stored_attributes(obj).get(TRACED_NAMES, ())
+    return {
+        name: decide(rules.role_of(name), value, None, obj, name, traced_names, pins)
+        for name, value in rules.kept(obj).items()
+    }
 
 
 def explain(obj: object, name: object, value_in_words: str) -> str:
     """The reason for what becomes of an attribute of a registered instance."""
-    role, declaration = classes.rules_of(type(obj)).explain(name)
-    stored, pins = introspection.stored_attributes(obj), pins_by_id.get(id(obj))
-    decision = decide(role, stored[name], None, name, stored.get(TRACED_NAMES, ()), pins)
-    return decision.reason.format(declaration=declaration, value=value_in_words)
+    _, declaration = classes.rules_of(type(obj)).explain(name)
+    return decide_all(obj)[name].reason.format(declaration=declaration, value=value_in_words)
 
 
 def needs_traced_name(role: Role, child: object) -> bool:

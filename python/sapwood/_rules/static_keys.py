@@ -9,19 +9,27 @@ import copy
 import functools
 import math
 import types
-import warnings
 from typing import Any
 
 import numpy as np
 
 from sapwood import _compat
-from sapwood._errors import SapwoodError, SapwoodWarning, StaticValueError, type_name
-from sapwood._rules import classes, closures, contents, cycles, introspection, key_cache, leaves
+from sapwood._errors import SapwoodError, StaticValueError, type_name, warn
+from sapwood._rules import (
+    classes,
+    closures,
+    contents,
+    cycles,
+    introspection,
+    key_cache,
+    leaves,
+    libraries,
+)
 from sapwood._rules.roles import MAY_BE_TRACED
 from sapwood._rules.scanning import Holds, TypeCategory, category_of, holds_parameters, scan
 from sapwood._steps import attribute
 
-_warned: set[tuple[type, object]] = set()
+_OPEN_HOLDERS = "Use a dict, a list or a sapwood.dataclass"
 
 
 class _Same:
@@ -129,7 +137,8 @@ class _Keyer:
         if isinstance(value, float | complex | np.inexact):
             return cls, _float_key(value.real), _float_key(value.imag)
         # The contents come first, since an array inside is the likeliest cause of a failed hash.
-        inside = None if classes.is_opaque(cls) else self.key_of_contents(value, False, depth)
+        is_opaque = classes.is_opaque(cls, self.cls)
+        inside = None if is_opaque else self.key_of_contents(value, False, depth)
         hashable = introspection.is_hashable(value)
         if strict and not hashable:
             raise self.refuse(
@@ -138,6 +147,8 @@ class _Keyer:
             )
         if inside is not None and _is_only_its_contents(value, hashable):
             return cls, inside
+        if is_opaque and not classes.is_named_opaque(cls, self.cls):
+            inside = libraries.fingerprint(value)
         return cls, _Equal(value) if hashable else _Same(value), inside
 
     def receiver_key(self, receiver: object, depth: int) -> object:
@@ -155,6 +166,8 @@ class _Keyer:
         """This is None for an object whose contents are its own secret."""
         items = contents.compared_contents(value)
         if items is None:
+            if _is_users_closed_class(type(value)):
+                self.warn_if_hiding(value, tuple(introspection.stored_attributes(value).values()))
             return None
         items = tuple(items)
         keys = [self.key(item, strict, depth + 1) for item in items]
@@ -164,19 +177,29 @@ class _Keyer:
 
     def warn_if_hiding(self, holder: object, items: tuple[Any, ...]) -> None:
         """Parameters must not turn static unnoticed, just because JAX cannot see into a holder."""
-        site, owner = (self.cls, self.name), classes.registered.get(self.cls)
-        if not owner or site in _warned or owner.rules.role_of(self.name) not in MAY_BE_TRACED:
+        owner, topic = classes.registered.get(self.cls), ("holder", self.name)
+        if (
+            not owner
+            or topic in owner.warned
+            or owner.rules.role_of(self.name) not in MAY_BE_TRACED
+        ):
             return
         if scan(items) & (Holds.TRACED | Holds.UNREGISTERED):
-            warnings.warn(
-                f"{attribute(*site)} holds a {type_name(holder)} with floats or parts of a model "
-                "in it. JAX cannot look inside, so they are constants, and get no gradient. Use a "
-                "dict, a list or a sapwood.dataclass; or, if they are meant to be constants, "
-                f"register_model(static={attribute(*site)!r}).",
-                SapwoodWarning,
-                stacklevel=1,  # How far up the user's code is depends on the transform.
+            site, cls = attribute(self.cls, self.name), type(holder)
+            can_be_named = classes.can_register(cls, is_named=True)
+            warn(
+                f"{site} holds a {cls.__name__} with floats or parts of a model in it. JAX cannot "
+                "look inside, so they are constants, and get no gradient. "
+                + (f"Call register_model({cls.__name__})" if can_be_named else _OPEN_HOLDERS)
+                + f"; or, if they are meant to be constants, register_model(static={site!r})."
             )
-            _warned.add(site)
+            owner.warned.add(topic)
+
+
+def _is_users_closed_class(cls: type) -> bool:
+    """Whether the class would be a part of the model, but for its slots or its state in C."""
+    is_closed = introspection.has_c_state(cls) or not cls.__dictoffset__
+    return is_closed and not introspection.is_library_class(cls)
 
 
 def _is_only_its_contents(value: Any, hashable: bool) -> bool:

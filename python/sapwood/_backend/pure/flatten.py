@@ -10,10 +10,11 @@ from sapwood._backend import callbacks
 from sapwood._backend.pure.descent import is_time_to_watch, watch_descent
 from sapwood._backend.pure.node_class import node_classes
 from sapwood._backend.pure.statics import Aux, recent_aux, remember
+from sapwood._backend.pure.types import harmless_types
 from sapwood._rules import classes, introspection, leaves, recursion_budget
 from sapwood._rules.split import pins_by_id
 
-_can_be_a_key = leaves.NON_FLOAT_ATOMS.issuperset
+_can_be_a_key, _are_known_types = leaves.NON_FLOAT_ATOMS.issuperset, harmless_types.issuperset
 
 
 def flatten(obj: Any, /) -> tuple[tuple[Any, ...], Aux]:
@@ -31,7 +32,9 @@ def flatten(obj: Any, /) -> tuple[tuple[Any, ...], Aux]:
         else:
             attributes = introspection.read_attributes(obj, node_class.slots, node_class.descriptor)
         names, stored = tuple(attributes), tuple(attributes.values())
-        splitter = node_class.splitters.get(names) or node_class.new_splitter(names)
+        splitter = node_class.splitters.get(names) or node_class.new_splitter(names, obj)
+        if splitter is None:
+            return flatten(obj)
         split = splitter.fixed
         key: tuple[Any, ...] = ()  # It stays empty if the static values are unfit for `recent_aux`.
         if (
@@ -48,6 +51,8 @@ def flatten(obj: Any, /) -> tuple[tuple[Any, ...], Aux]:
                 key = (split, types, statics)  # The types come first, so that 1 never meets True.
         aux = recent_aux.get(key) or remember(key, split.aux(stored, obj))
         children = split.children(stored)
+        if splitter.fixed and not _are_known_types(map(type, children)):
+            splitter.look_at_children(obj, stored)
         if is_time_to_watch():
             watch_descent(obj, children)
     except BaseException:

@@ -26,3 +26,4 @@ class Layout:
         self.slots = slots if any(slots) else ()
         self.dict_of: Any = getattr(introspection.dict_descriptor(cls), "__get__", None)
         self.looks_at_values = any(role in LOOKS_AT_VALUE for role in roles)
+        self.seen_splits: set[tuple[bool, ...]] = set()

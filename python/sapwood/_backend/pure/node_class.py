@@ -10,10 +10,9 @@ from typing import Any
 
 from sapwood._backend.interface import CHILD, AttributeOrder, FindOrder
 from sapwood._backend.pure.statics import Aux, intern
-from sapwood._backend.pure.types import is_plainly_traced, traced_types
+from sapwood._backend.pure.types import harmless_types, is_plainly_traced, traced_types
 from sapwood._rules import cycles, introspection, leaves
-from sapwood._rules.scanning import Register
-from sapwood._rules.split import decide, pins_by_id
+from sapwood._rules.split import Meet, decide, pins_by_id
 
 _MOST_KEPT = 256
 
@@ -42,9 +41,9 @@ class Split:
 class Splitter:
     """Splits the instances that have one attribute set."""
 
-    def __init__(self, order: AttributeOrder, register: Register) -> None:
+    def __init__(self, order: AttributeOrder, meet: Meet) -> None:
         layout: Any = order.layout
-        self.order, self.register = order, register
+        self.order, self.meet = order, meet
         self.by_decisions: dict[tuple[bool, ...], Split] = {}
         # Each row of types gets a Split of its own, so that a Split in a key tells 1 from True.
         self.by_types: dict[tuple[type, ...], Split] = {}
@@ -58,7 +57,7 @@ class Splitter:
         are_traced = []
         for name, role, at in zip(layout.names, layout.roles, positions, strict=True):
             try:
-                decision = decide(role, stored[at], self.register, name, traced_names, pins)
+                decision = decide(role, stored[at], self.meet, obj, name, traced_names, pins)
             except cycles.TooDeep:
                 raise cycles.nesting_error(layout.cls, name, stored[at], obj) from None
             are_traced.append(decision.is_traced)
@@ -74,25 +73,36 @@ class Splitter:
             self.by_types[tuple(map(type, stored))] = Split(self.order, are_traced)
         return split
 
+    def look_at_children(self, obj: object, stored: tuple[Any, ...]) -> None:
+        """Where the roles alone decide the split, a field may still hold an array with a unit."""
+        layout, positions, _ = self.order
+        for name, role, at in zip(layout.names, layout.roles, positions, strict=True):
+            if is_plainly_traced(stored[at]):
+                harmless_types.add(type(stored[at]))
+            else:
+                decide(role, stored[at], self.meet, obj, name)
+
 
 class NodeClass:
-    def __init__(self, cls: type, slots: Any, find_order: FindOrder, register: Register) -> None:
-        self.slots, self.find_order, self.register = slots, find_order, register
+    def __init__(self, cls: type, slots: Any, find_order: FindOrder, meet: Meet) -> None:
+        self.slots, self.find_order, self.meet = slots, find_order, meet
         self.descriptor = introspection.dict_descriptor(cls)
         # Most instances have only a dict, and this is the quickest way to it.
         self.only_dict_of = self.descriptor.__get__ if self.descriptor and not slots else None
         self.splitters: dict[tuple[Any, ...], Splitter] = {}
 
-    def new_splitter(self, names: tuple[Any, ...]) -> Splitter:
+    def new_splitter(self, names: tuple[Any, ...], obj: object) -> Splitter | None:
+        if (order := self.find_order(names, obj)) is None:
+            return None
         if len(self.splitters) >= _MOST_KEPT:
             self.splitters.clear()
-        splitter = self.splitters[names] = Splitter(self.find_order(names), self.register)
+        splitter = self.splitters[names] = Splitter(order, self.meet)
         return splitter
 
 
 node_classes: dict[type, NodeClass] = {}
 
 
-def declare(cls: type, slots: Any, find_order: FindOrder, register: Register, /) -> None:
-    node_classes[cls] = NodeClass(cls, slots, find_order, register)
+def declare(cls: type, slots: Any, find_order: FindOrder, meet: Meet, /) -> None:
+    node_classes[cls] = NodeClass(cls, slots, find_order, meet)
     traced_types.add(cls)

@@ -12,7 +12,7 @@ from typing import Any
 from sapwood._backend import callbacks
 from sapwood._backend.interface import CHILD
 from sapwood._backend.pure.layout import Layout
-from sapwood._rules import cycles, leaves, split, static_keys
+from sapwood._rules import cycles, leaves, split, static_keys, suspects
 from sapwood._rules.roles import Role
 
 _KEPT_RECENT = 1024
@@ -90,6 +90,10 @@ def intern(layout: Layout, values: tuple[Any, ...], owner: object) -> Aux:
     key = _key_of_all(layout, values, owner)
     if known := _find_or_add(key, None):
         return known
+    are_traced = tuple(value is CHILD for value in values)
+    if owner is not CHILD and are_traced not in layout.seen_splits:
+        suspects.first_sight(owner)
+        layout.seen_splits.add(are_traced)
     fresh = Aux(layout, values, key)
     if fresh.copied:  # Users' code may have edited a list since. The key must describe the copy.
         fresh.key = _key_of_all(layout, fresh.values, owner)

@@ -3,12 +3,17 @@
 `_rules/scanning.py` gives each type's category. Flatten and unflatten both ask here first.
 """
 
+from sapwood._rules.leaves import ATOMS
 from sapwood._rules.scanning import TypeCategory, category_of
 
 _NUMERIC = (TypeCategory.ARRAY, TypeCategory.NUMPY_SCALAR)
 
 traced_types: set[type] = {float}
 """It holds only registered classes and those of NumPy and JAX, which live for ever anyway."""
+
+
+harmless_types: set[type] = {*ATOMS, complex, tuple, list, dict}
+"""A traced field that holds one of these needs no look. They live for ever too."""
 
 
 def is_plainly_traced(value: object) -> bool:

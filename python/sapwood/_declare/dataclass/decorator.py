@@ -5,6 +5,7 @@ told on the class, where `_rules/roles.py` reads it. It then adds methods, and r
 """
 
 import dataclasses
+import difflib
 import functools
 import inspect
 import types
@@ -13,11 +14,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar, dataclass_transform, overload
 
 from sapwood._arguments import as_names
-from sapwood._declare import cached_properties, registry
+from sapwood._declare import cached_properties, dropped, registry
 from sapwood._declare.dataclass import equality, methods, transients
+from sapwood._declare.options import mentioned_names
 from sapwood._declare.special_methods import WrappedMethod
 from sapwood._errors import DeclarationError, OptionError, SapwoodWarning, brief, nearest
-from sapwood._rules import classes, introspection, roles
+from sapwood._rules import classes, float_hints, introspection, roles
 from sapwood._rules.roles import DECLARATION, DataclassRules, Option, Role, is_sapwood_dataclass
 from sapwood._stable import stable
 
@@ -145,6 +147,12 @@ def _check_same_options(cls: Any, options: dict[str, bool]) -> None:
             )
 
 
+def _is_misspelt(cls: type, name: str, fields: Iterable[str]) -> bool:
+    """A cache that other code attaches is unknown to the class, so only a near miss can tell."""
+    is_near = difflib.get_close_matches(name, list(fields), cutoff=0.75)
+    return not name.isidentifier() or (bool(is_near) and name not in mentioned_names(cls))
+
+
 def _checked_options(cls: type, named: list[tuple[str, Option]]) -> dict[str, Option]:
     fields = {field.name: field for field in introspection.fields_of(cls)}
     for name in _HELPERS.keys() & fields.keys():
@@ -154,12 +162,15 @@ def _checked_options(cls: type, named: list[tuple[str, Option]]) -> dict[str, Op
     earlier = vars(cls).get(DECLARATION)
     options: dict[str, Option] = dict(earlier.options) if earlier else {}
     for name, option in named:
-        if name not in fields:
+        if name not in fields and (option != "transient" or _is_misspelt(cls, name, fields)):
             raise OptionError(
                 f"{option}_fields names {name!r}, which is no field of {cls.__name__}."
                 f"{nearest(name, fields)}"
+                + " If it is set from outside, annotate it as a ClassVar."
+                * (option == "transient")
             )
-        earlier_option = options.get(name) or roles.marked_as(fields[name].metadata)
+        metadata = fields[name].metadata if name in fields else {}
+        earlier_option = options.get(name) or roles.marked_as(metadata)
         if earlier_option not in (None, "dynamic", option):
             raise OptionError(f"{cls.__name__}.{name} is both static and transient. Choose one.")
         options[name] = option
@@ -169,7 +180,7 @@ def _checked_options(cls: type, named: list[tuple[str, Option]]) -> dict[str, Op
 def _check_rerun(cls: Any) -> None:
     hook = getattr(cls, "__post_init__", None)
     try:
-        inspect.signature(hook or (lambda self: None)).bind(None)
+        float_hints.signature_of(hook or (lambda self: None)).bind(None)
     except TypeError as error:
         raise DeclarationError(
             f"{cls.__name__} has rerun_post_init=True, but a rebuild has no InitVar to give its "
@@ -204,8 +215,8 @@ def _wrap_init(cls: Any, rules: DataclassRules) -> None:
     unset = tuple(
         name
         for name, field in rules.fields.items()
-        if methods.is_given(field.default)
-        and not (field.init and methods.is_generated(init))
+        if dropped.has_default(field)
+        and not (methods.is_generated(init) and (field.init or not dropped.is_given(field.default)))
         and name in rules.kept_names
         and name not in rules.managed
     )
@@ -231,7 +242,9 @@ def _add_methods(cls: Any, rules: DataclassRules) -> None:
     for name, method in (("__eq__", equality.equals), ("__hash__", equality.hash_of)):
         if methods.is_generated(vars(cls).get(name)):
             setattr(cls, name, method)
-    if len(rules.kept_names) < len(rules.fields):
+    if getattr(vars(cls).get("__replace__"), "__module__", None) == "dataclasses":
+        cls.__replace__ = methods.replace  # This is what `copy.replace` calls.
+    if any(map(rules.is_dropped, rules.declared)):
         transients.allow_for(cls)
     _wrap_init(cls, rules)
 
@@ -321,7 +334,8 @@ def dataclass(
     Args:
         cls: The class, unless the decorator is called with options only.
         static_fields: Fields that are part of the structure, like `field(static=True)`.
-        transient_fields: Fields that a rebuild drops, like `field(transient=True)`.
+        transient_fields: Fields that a rebuild drops, like `field(transient=True)`, and undeclared
+            attributes, such as a cache that other code attaches.
         rerun_post_init: Run `__post_init__` after each rebuild. `init=False` fields are then
             recomputed instead of carried, so gradients flow through them.
         **options: Any option of `dataclasses.dataclass`.

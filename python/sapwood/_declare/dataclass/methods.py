@@ -1,7 +1,7 @@
 """The methods of a `sapwood.dataclass` that make instances, and take them apart.
 
 They are plain functions that look up the rules of `type(self)`, so one copy serves every class and
-its subclasses. The helpers for fields' defaults that the other modules need are here too.
+its subclasses.
 """
 
 import dataclasses
@@ -11,6 +11,7 @@ from typing import Any, cast
 import jax
 
 from sapwood._backend import core
+from sapwood._declare.dropped import default_of, has_default
 from sapwood._errors import OptionError, StructureError, listing, nearest
 from sapwood._rules import classes, introspection
 from sapwood._rules.roles import DataclassRules
@@ -21,19 +22,6 @@ def dataclass_rules(cls: type) -> DataclassRules:
     return cast(DataclassRules, classes.rules_of(cls))
 
 
-def is_given(default: object) -> bool:
-    """Whether a field's default is set. cloudpickle copies MISSING, so identity is not enough."""
-    return not isinstance(default, type(dataclasses.MISSING))
-
-
-def has_default(field: dataclasses.Field[Any]) -> bool:
-    return is_given(field.default) or is_given(field.default_factory)
-
-
-def default_of(field: Any) -> Any:
-    return field.default if is_given(field.default) else field.default_factory()
-
-
 @stable("validate")
 def validate(obj: object) -> None:
     """Refuse a bad static value where it is given, before JAX is involved."""
@@ -42,12 +30,13 @@ def validate(obj: object) -> None:
 
 @stable("fill_defaults")
 def fill_defaults(obj: object, names: tuple[str, ...]) -> None:
-    """Store defaults that would otherwise be read from the class, so that they are leaves too."""
+    """Give the fields that a hand-written constructor has left out their defaults."""
+    rules = dataclass_rules(type(obj))
+    rules.store_class_defaults(obj)
     stored = introspection.stored_attributes(obj)
     for name in names:
-        default = dataclass_rules(type(obj)).fields[name].default
-        if name not in stored and is_given(default):
-            introspection.store(obj, name, default)
+        if name not in stored and has_default(rules.fields[name]):
+            introspection.store(obj, name, default_of(rules.fields[name]))
 
 
 def _undeclared(obj: object) -> dict[Any, Any]:

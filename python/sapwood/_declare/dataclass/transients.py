@@ -9,8 +9,7 @@ import reprlib
 from typing import Any
 
 from sapwood._declare.dataclass import methods
-from sapwood._declare.special_methods import WrappedMethod
-from sapwood._rules import introspection
+from sapwood._declare.dropped import MissingAttributes
 from sapwood._stable import stable
 
 
@@ -20,28 +19,6 @@ def _repr(self: Any) -> str:
     """As the generated one, but passes over fields that a rebuild has dropped."""
     shown = (f.name for f in dataclasses.fields(self) if f.repr and hasattr(self, f.name))
     return f"{type(self).__qualname__}({', '.join(f'{n}={getattr(self, n)!r}' for n in shown)})"
-
-
-@stable("TransientDefaults")
-class _TransientDefaults(WrappedMethod):
-    """Gives a dropped field its default on first use, since a rebuild may not run a factory."""
-
-    name = "__getattr__"
-
-    def __call__(self, obj: Any, /, *args: Any) -> Any:
-        (name,) = args
-        rules = methods.dataclass_rules(type(obj))
-        field = rules.fields.get(name)
-        if field is not None and name not in rules.kept_names:
-            if methods.has_default(field):
-                value = methods.default_of(field)
-                introspection.store(obj, name, value)
-                return value
-            raise AttributeError(
-                f"{type(obj).__name__}.{name} is transient, so it was dropped when this instance "
-                "was rebuilt. Give it a default, or use functools.cached_property."
-            )
-        return (self.following(obj, type(obj)) or obj.__getattribute__)(name)
 
 
 @stable("Dropped")
@@ -63,7 +40,7 @@ def _set_state(self: Any, state: list[Any]) -> None:
 
 def allow_for(cls: Any) -> None:
     """Replace those of the standard decorator's methods that expect every field to be there."""
-    _TransientDefaults.install(cls)
+    MissingAttributes.install(cls)
     if methods.is_generated(vars(cls).get("__repr__")):
         cls.__repr__ = _repr
     pickled_by = (vars(cls).get(name) for name in ("__getstate__", "__setstate__"))

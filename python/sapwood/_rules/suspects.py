@@ -1,0 +1,174 @@
+"""Finds what a flatten would accept, but a transform would then get silently wrong.
+
+There are three kinds: numbers that are not arguments of the constructor, arrays with a unit or a
+mask, and dicts that are keyed by parts. None of this is on the hot path. A backend calls
+`first_sight` once for each way in which a class's instances split, and `look_at_value` is called
+only for a value that `scanning` has marked as suspect.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from sapwood._errors import StructureError, listing, modules_on_stack, type_name, warn
+from sapwood._rules import classes, closures, contents, leaves, libraries, meanings, roles, split
+from sapwood._rules.constructors import constructor_of
+from sapwood._steps import attribute
+
+_WAYS_INTO_JAX = (
+    "jax",
+    "sapwood._backend",
+    "sapwood._declare",
+    "sapwood._rules",
+    "sapwood._batching.axes",
+    "sapwood._dispatch.jit",
+)
+"""If the user called any other module, it is a tool that keeps a unit or refuses it itself."""
+
+
+def holds_numbers(value: object) -> bool:
+    return any(map(leaves.is_numeric, contents.everything_below(value)))
+
+
+def is_empty(value: object) -> bool:
+    """Whether the value is None or an empty container, which is how a cache starts."""
+    return value is None or ((contents.is_container(value) or type(value) is set) and not value)
+
+
+def _freezes(value: object, arguments: Collection[Any]) -> bool:
+    """Whether a static value is a function of the arguments as they were: a closure or a spline."""
+    if libraries.package_of(type(value)) == "scipy":
+        return True
+    numbers = {id(x) for x in contents.everything_below(list(arguments)) if type(x) is not int}
+    captured = closures.reachable(contents.captured_by(value))
+    return any(leaves.is_numeric(each) and id(each) in numbers for each in captured)
+
+
+def not_parameters(obj: object) -> list[str]:
+    """The attributes of a registered instance that seem to be computed, fixed or cached."""
+    cls, rules = type(obj), classes.rules_of(type(obj))
+    kept = rules.kept(obj)
+    if all(map(rules.is_spoken_for, kept)):
+        return []
+    constructor = constructor_of(cls)
+    given = constructor.given(kept)
+    others = [name for name in kept if name not in given and not rules.is_spoken_for(name)]
+    if not others:
+        return []
+    decisions = split.decide_all(obj)
+    traced = {name: kept[name] for name in kept if decisions[name].is_traced}
+    arguments = [traced[name] for name in given if name in traced]
+    is_dataclass = roles.is_sapwood_dataclass(cls)
+
+    def is_suspect(name: str) -> bool:
+        if name not in traced:
+            return _freezes(kept[name], arguments)
+        # A dataclass splits alike whatever it holds, so we would not see this cache being filled.
+        is_unfilled = is_dataclass and is_empty(kept[name]) and constructor.looks_like_cache(name)
+        return is_unfilled or holds_numbers(kept[name])
+
+    # Otherwise any attribute may be an argument that is stored under another name.
+    knows_parameters = holds_numbers(arguments) and (
+        is_dataclass or not any(map(constructor.may_be_numeric, constructor.unstored(kept)))
+    )
+    return [
+        name
+        for name in others
+        if knows_parameters or (len(traced) > 1 and constructor.looks_like_cache(name))
+        if is_suspect(name)
+    ]
+
+
+def advice(obj: object, names: list[str]) -> str:
+    """How to say what these attributes are."""
+    cls, rules = type(obj), classes.rules_of(type(obj))
+    full = [attribute(cls, name) for name in names]
+    shown = repr(full[0] if len(full) == 1 else full)
+    fix = f"pass derived={shown} or derived=True to register_model"
+    if constructor_of(cls).unstored(rules.kept(obj)):
+        fix = (
+            f"pass transient={{{full[0]!r}: factory}} to register_model for a cache; derived= "
+            "needs each argument to be stored under its own name"
+        )
+    decisions = split.decide_all(obj)
+    option = "dynamic" if all(decisions[name].is_traced for name in names) else "static"
+    kind = "a parameter of its own" if option == "dynamic" else "a constant"
+    return f"If it is computed, fixed or cached, {fix}. If it is {kind}, pass {option}={shown}."
+
+
+def not_parameters_message(obj: object, names: list[str]) -> str:
+    return (
+        f"{type_name(obj)} stores {listing(names, 12)} besides its constructor's arguments. Such a "
+        "value does not follow the parameters that it came from, so gradients and fits would be "
+        f"wrong. {advice(obj, names)}"
+    )
+
+
+def warn_of_not_parameters(obj: object) -> None:
+    """The user hears of each attribute of a class once."""
+    warned = classes.registered[type(obj)].warned
+    if names := [name for name in not_parameters(obj) if ("computed", name) not in warned]:
+        warn(not_parameters_message(obj, names))
+        warned.update(("computed", name) for name in names)
+
+
+def _warn_once(owner: object, topic: str, name: object, message: str) -> None:
+    warned = classes.registered[type(owner)].warned
+    if (topic, name) not in warned:
+        warn(message)
+        warned.add((topic, name))
+
+
+def _in_containers(value: object) -> Iterator[Any]:
+    """The value, and all that its containers hold, each once."""
+    seen, pending = set(), [value]
+    while pending:
+        item = pending.pop()
+        if id(item) not in seen:
+            seen.add(id(item))
+            yield item
+            pending += contents.container_items(item) or ()
+
+
+def parts_used_as_keys(value: object) -> Iterator[Any]:
+    """The parts by which the value's dicts and sets look things up, and that a rebuild unmakes."""
+    for item in _in_containers(value):
+        if isinstance(item, dict | set | frozenset):
+            for part in contents.parts_as_keys(item):
+                if not classes.is_value_class(type(part)) or holds_numbers(part):
+                    yield part
+
+
+def keyed_by_part_message(part: object) -> str:
+    return (
+        f"is keyed by a {type_name(part)} of the model. A transform makes new parts, which would "
+        "not be found in it. Key it by name or by position, or store each value on its part."
+    )
+
+
+def look_at_value(owner: object, name: object, value: object) -> None:
+    """Refuse a dict that is keyed by the owner's parts, and warn of a unit that JAX will lose."""
+    site = attribute(type(owner), name)
+    if keys := list(parts_used_as_keys(value)):
+        own_parts = closures.traced_parts(owner)
+        for part in keys:
+            if id(part) in own_parts:
+                raise StructureError(f"{site} {keyed_by_part_message(part)}")
+        # Only the owner is known here, so a registered key may or may not be in the same model.
+        for part in keys:
+            if type(part) in classes.registered:
+                message = keyed_by_part_message(part).replace(" of the", ", which may be in the", 1)
+                _warn_once(owner, "keys", name, f"{site} {message}")
+    for item in _in_containers(value):
+        problem = meanings.loss(item, site, "JAX")
+        if problem and modules_on_stack()[-1].startswith(_WAYS_INTO_JAX):
+            _warn_once(owner, "meaning", name, problem)
+
+
+def first_sight(obj: object) -> None:
+    """Look over a registered instance, the first that splits in this way."""
+    registration = classes.registered[type(obj)]
+    for name, value in registration.rules.kept(obj).items():
+        if not leaves.is_plain_data(value):
+            look_at_value(obj, name, value)
+    if not registration.is_built_per_sample:
+        warn_of_not_parameters(obj)
