@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 import textwrap
+import warnings
 from typing import Any
 
 import jax
@@ -46,6 +47,13 @@ class Tuned:
 class Pair:
     a: Any
     b: Any
+
+
+def holder_class(name="Holder"):
+    def __init__(self, step, held=None):
+        self.step, self.held = step, held
+
+    return type(name, (), {"__init__": __init__})
 
 
 def scene():
@@ -107,6 +115,13 @@ def raises(kind, *words):
         yield caught
     for word in words:
         assert word in str(caught.value)
+
+
+def warnings_of(action):
+    """The text of each warning that sapwood gives during the call."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        action()
+    return [str(each.message) for each in caught if each.category is sw.SapwoodWarning]
 
 
 class PublicUnpickler(pickle.Unpickler):

@@ -35,6 +35,14 @@ def flatten_one_level_with_keys(value: Any) -> tuple[Any, Any] | None:
     return flat
 
 
+def equal_aux(first: Any, second: Any) -> bool:
+    """This is how JAX compares aux data, in which another library may have put arrays."""
+    try:
+        return first is second or bool(first == second)
+    except (TypeError, ValueError):
+        return False
+
+
 def is_node(value: object) -> bool:
     """Whether JAX would look inside `value`. Unlike `is_tree_node`, this works on 0.6.2."""
     return not jax.tree_util.all_leaves([value])

@@ -28,11 +28,11 @@ from support import (
 )
 
 import sapwood as sw
-
-pytestmark = adds_attributes
 from sapwood._declare import registry
 from sapwood._rules import classes, introspection, roles
 from sapwood._storage import codec
+
+pytestmark = adds_attributes
 
 
 def accepted(recipe):

@@ -1,5 +1,6 @@
 """An int given for a float parameter must be traced, wherever the constructor puts it."""
 
+import sys
 import typing
 
 import jax
@@ -73,3 +74,45 @@ def test_ints_are_split_as_floats_would_be(body):
 )
 def test_annotations(hint, value, traced):
     assert sw.paths(model_class("self.a = x", hint)(value)) == traced
+
+
+@pytest.mark.parametrize(
+    "body", ["setattr(self, 'x', x)", "vars(self).update(x=x)", "self._x = abs(x)"]
+)
+def test_an_attribute_with_the_name_of_a_float_parameter_is_one(body):
+    assert len(sw.paths(model_class(body)(3))) == 1
+
+
+@pytest.mark.parametrize(
+    ("statement", "name"), [("import Base", "Base"), ("import Base as B", "B")]
+)
+def test_a_base_that_was_imported(statement, name):
+    source = f"""
+from {__name__} {statement}
+class Model({name}):
+    def __init__(self, x: float, n=2):
+        {name}.__init__(self, n, x)
+"""
+    exec(source, scope := {"__name__": __name__})
+    assert sw.paths(sw.register_model(scope["Model"](3))) == ["second"]
+
+
+def test_aliases():
+    hints = [typing.NewType("Length", float)]
+    if sys.version_info >= (3, 12):
+        exec("type Length = float\ntype Pair = tuple[Length, Pair]", scope := {})
+        hints += [scope["Length"], scope["Pair"]]
+    for hint in hints:
+        assert sw.paths(model_class("self.a = x", hint)(3)) == ["a"]
+
+
+def test_an_annotation_that_cannot_be_evaluated():
+    hint = "np.missing[1 / 0]" if sys.version_info >= (3, 14) else '"np.missing[1 / 0]"'
+    source = f"""
+class Model:
+    other: {hint}
+    def __init__(self, x: float, other: {hint} = None):
+        self.x, self.other = x, other
+"""
+    exec(source, scope := {"__name__": __name__, "np": typing})
+    assert sw.paths(sw.register_model(scope["Model"](3))) == ["x"]

@@ -13,6 +13,7 @@ import numpy as np
 
 from sapwood import _compat, _steps
 from sapwood._errors import LeafError, StructureError, brief, listing, type_name
+from sapwood._explain import entering
 from sapwood._paths import patterns
 from sapwood._paths.cursor import Cursor, argument_cursors
 from sapwood._rules import classes, introspection, leaves, wording
@@ -165,6 +166,7 @@ def vmap(
         inputs.apply_to_arguments(in_axes, positional)
         for cursor in arguments[len(args) :]:
             inputs.apply(0, cursor)
+        entering.warn_of_meanings(leaf for leaf, axis in inputs.of.items() if axis is not None)
         # The result's structure is known only once `fn` has run, which is when JAX reads this.
         late_out_axes: list[Any] = []
         stage = "inputs"

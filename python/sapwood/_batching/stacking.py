@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from sapwood import _compat
 from sapwood._backend import core
 from sapwood._batching import rows
 from sapwood._errors import LeafError, StructureError, listing, type_name
 from sapwood._explain.diff import structural_summary
-from sapwood._paths.cursor import Cursor, leaves_and_treedef
-from sapwood._rules import wording
+from sapwood._paths import ordering
+from sapwood._paths.cursor import Cursor
+from sapwood._rules import meanings, wording
 from sapwood._rules.leaves import can_stack
 
 _Tree = TypeVar("_Tree")
@@ -34,6 +36,9 @@ def _stack_column(column: Sequence[Any], leaf: Cursor) -> Any:
                 f"Cannot stack {leaf.label}: it holds a {type_name(item)}, not a number or an "
                 "array. Make it static, or pass its class to register_model."
             )
+    if any(map(meanings.is_array_subclass, one_of_each)):
+        for index, item in enumerate(column):
+            meanings.require_bare(item, f"In tree {index}, {leaf.label}", "stack")
     try:
         if any(isinstance(item, jax.Array) for item in one_of_each):
             return rows.join(column)
@@ -53,6 +58,7 @@ def stack(trees: Iterable[_Tree]) -> _Tree:
     """One tree whose leaves have a new leading axis, from trees of one structure.
 
     Host values become NumPy arrays without any JAX call. Device arrays stay on the device.
+    Attributes are matched by name, and dicts keep the first tree's order.
 
     Examples:
         >>> sw.stack([{"mass": 1.0}, {"mass": 2.0}])
@@ -63,18 +69,20 @@ def stack(trees: Iterable[_Tree]) -> _Tree:
     trees = list(trees)
     if not trees:
         raise StructureError("stack was given no trees. Pass at least one.")
-    leaves, treedef = leaves_and_treedef(trees[0])
-    plan = core.make_plan(trees[0], None, (), (), treedef, None)
+    root = Cursor(trees[0])
+    leaves = root.leaves()
+    plan = core.make_plan(trees[0], None, (), (), _compat.structure(trees[0]), None)
     table = []
     for index, tree in enumerate(trees):
         row = plan.leaves(tree)
-        if row is None:
+        if row is None and (row := ordering.leaves_by_name(root, tree)) is None:
             raise StructureError(
                 f"Cannot stack tree 0 with tree {index}, since only leaves may differ:"
                 + structural_summary(trees[0], tree)
             )
         table.append(row)
-    stacked: _Tree = plan.rebuild(list(map(_stack_column, zip(*table, strict=True), leaves)))
+    columns = list(map(_stack_column, zip(*table, strict=True), leaves))
+    stacked: _Tree = ordering.rebuilder(root, plan.rebuild)(columns)
     return stacked
 
 
@@ -85,7 +93,8 @@ def unstack(tree: _Tree) -> list[_Tree]:
         >>> [float(tree["mass"]) for tree in sw.unstack({"mass": np.array([1.0, 2.0])})]
         [1.0, 2.0]
     """
-    leaves, treedef = leaves_and_treedef(tree)
+    root = Cursor(tree)
+    leaves = root.leaves()
     by_size: dict[int, list[Cursor]] = {}
     for leaf in leaves:
         if not getattr(leaf.value, "shape", ()):
@@ -105,4 +114,5 @@ def unstack(tree: _Tree) -> list[_Tree]:
         rows.split(leaf.value) if isinstance(leaf.value, jax.Array) else list(leaf.value.copy())
         for leaf in leaves
     ]
-    return [treedef.unflatten(row) for row in zip(*columns, strict=True)]
+    rebuild = ordering.rebuilder(root, _compat.structure(tree).unflatten)
+    return [rebuild(list(row)) for row in zip(*columns, strict=True)]

@@ -35,8 +35,7 @@ def _open_names(obj: object, rules: ClassRules) -> list[str]:
     """The attributes that are not arguments, and of which nothing has been said."""
     kept, constructor = rules.kept(obj), constructor_of(type(obj))
     taken = {*constructor.given(kept), *constructor.settable}
-    open_fields = getattr(rules, "open_fields", ())
-    return [n for n in kept if n not in taken and (n in open_fields or not rules.is_spoken_for(n))]
+    return [name for name in kept if name not in taken and rules.is_open(name)]
 
 
 def _is_setting(rules: ClassRules, name: str, value: object) -> bool:
@@ -63,7 +62,7 @@ def _converted(given: Mapping[Any, Any], made: Mapping[Any, Any], names: list[An
     return None
 
 
-def difference(obj: object, made: Mapping[Any, Any], names: list[str]) -> str | None:
+def _difference(obj: object, made: Mapping[Any, Any], names: list[str]) -> str | None:
     """How the first of these attributes differs from what a replay has made."""
     stored = introspection.stored_attributes(obj)
     for name in names:
@@ -73,7 +72,7 @@ def difference(obj: object, made: Mapping[Any, Any], names: list[str]) -> str | 
 
 
 _STORE_AS_GIVEN = "Store the argument as it is given, and the converted value under another name."
-OUT_OF_STEP = (
+_OUT_OF_STEP = (
     "If an attribute was assigned afterwards, pass the value to the constructor or to "
     "sapwood.update instead."
 )
@@ -105,8 +104,8 @@ def study(obj: object, rules: ClassRules) -> frozenset[str]:
         others, made_of_others = nudged, replay.rehearse(cls, nudged)
     if problem := _converted(kept, made, given) or _converted(others, made_of_others, given):
         raise _refusal(obj, names, f"it converts an argument: {problem}", _STORE_AS_GIVEN)
-    if problem := difference(obj, made, names):
-        raise _refusal(obj, names, problem, OUT_OF_STEP)
+    if problem := _difference(obj, made, names):
+        raise _refusal(obj, names, problem, _OUT_OF_STEP)
     for name in _open_names(obj, rules):
         is_computed = name in made and name in made_of_others and name not in names
         if is_computed and _is_setting(rules, name, made[name]):
@@ -122,6 +121,24 @@ def _warn_if_computed(cls: type, name: str, made: object, other: object, held: o
             f"them. Pass derived={site!r} to register_model too; or static={site!r} if it should "
             "keep its value."
         )
+
+
+def out_of_step(obj: object) -> str | None:
+    """How a rebuild would change a derived attribute. `study` has seen only one instance."""
+    rules = classes.rules_of(type(obj))
+    names = (
+        [name for name in introspection.stored_attributes(obj) if name in rules.derived]
+        if rules.derived
+        else []
+    )
+    if not names or _tracers_in(list((kept := rules.kept(obj)).values())):
+        return None
+    available = {name: factory() for name, factory in rules.told.factories.items()} | kept
+    try:
+        problem = _difference(obj, replay.rehearse(type(obj), available), names)
+    except Exception as error:
+        problem = f"constructor fails on the stored arguments ({first_line(error)})"
+    return problem and f"{type_name(obj)}'s {problem}. A rebuild computes it anew. {_OUT_OF_STEP}"
 
 
 def _tracers_in(arguments: list[Any]) -> list[Any]:

@@ -21,6 +21,7 @@ from sapwood import _compat
 from sapwood._backend import Buffer, Plan, core
 from sapwood._batching.buffers import cutter_for
 from sapwood._errors import LeafError, SapwoodError
+from sapwood._explain import entering
 from sapwood._paths.cursor import argument_cursors
 from sapwood._rules import wording
 from sapwood._rules.leaves import WEAK_TYPES
@@ -63,6 +64,30 @@ class _Chosen:
         numbers = {number % count for number in self.numbers if -count <= number < count}
         return sorted(numbers), sorted(self.names.intersection(kwargs))
 
+    def blanked(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """The arguments, with None for each chosen one."""
+        numbers, names = self.among(args, kwargs)
+        args = tuple(None if number in numbers else arg for number, arg in enumerate(args))
+        return args, kwargs | dict.fromkeys(names)
+
+
+def _name_of(fn: Any) -> str:
+    return getattr(fn, "__name__", type(fn).__name__)
+
+
+def _watching(fn: Any, static: _Chosen) -> Callable[..., Any]:
+    """`fn`, with a warning if it assigns to a traced argument. A static one is not a copy."""
+
+    @functools.wraps(fn, updated=())
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        copies = argument_cursors(fn, *static.blanked(args, kwargs))
+        call = lambda: fn(*args, **kwargs)
+        return entering.call_watched(
+            call, () if jax.config.jax_disable_jit else copies, _name_of(fn)
+        )
+
+    return watched
+
 
 def _group_scalars(leaves: Sequence[Any]) -> dict[np.dtype[Any], list[int]]:
     groups: dict[np.dtype[Any], list[int]] = {}
@@ -85,6 +110,9 @@ class Jitted(core.Caller, Generic[_Args, _Result]):  # type: ignore[misc,name-de
         self._donated = _Chosen(fn, options.get("donate_argnums"), options.get("donate_argnames"))
         # A sharding is given for each leaf, so the leaves must stay apart.
         self._packs = "in_shardings" not in options
+        self._watched = _watching(fn, self._static)
+        if not self._packs:
+            self._plain = jax.jit(self._watched, **options)
         self._plans: dict[int, tuple[Plan, ...]] = {}
         super().__init__(
             self._plans if self._packs else None,
@@ -103,7 +131,7 @@ class Jitted(core.Caller, Generic[_Args, _Result]):  # type: ignore[misc,name-de
 
     def _explain(self, error: BaseException, args: Any, kwargs: Any) -> None:
         """Raise an error that names the argument at fault, if there is one to be had."""
-        if isinstance(error, SapwoodError) or not isinstance(error, Exception):
+        if isinstance(error, SapwoodError | Warning) or not isinstance(error, Exception):
             return
         if isinstance(error, TypeError | ValueError):
             self._refuse_bad_leaves(args, kwargs)
@@ -113,16 +141,11 @@ class Jitted(core.Caller, Generic[_Args, _Result]):  # type: ignore[misc,name-de
             except type(error) as named:
                 raise named from None
 
-    def _without_statics(self, args: Any, kwargs: Any) -> tuple[Any, Any, list[Any]]:
-        numbers, names = self._static.among(args, kwargs)
-        statics = [args[number] for number in numbers] + [kwargs[name] for name in names]
-        args = tuple(None if number in numbers else arg for number, arg in enumerate(args))
-        return args, kwargs | dict.fromkeys(names), statics
-
     def _call_in_full(self, args: Any, kwargs: Any) -> Any:
         if self._packs and not jax.config.jax_disable_jit:
-            dynamic_args, dynamic_kwargs, statics = self._without_statics(args, kwargs)
-            tree = dynamic_args, dynamic_kwargs
+            numbers, names = self._static.among(args, kwargs)
+            statics = [args[number] for number in numbers] + [kwargs[name] for name in names]
+            tree = self._static.blanked(args, kwargs)
             planned = core.dispatch(self._plans, tree)
             if planned is None:
                 with self._lock:
@@ -134,7 +157,8 @@ class Jitted(core.Caller, Generic[_Args, _Result]):  # type: ignore[misc,name-de
 
     def _add_plan(self, tree: Any) -> tuple[Any, Any]:
         for cursor in argument_cursors(self._fn, *tree):
-            cursor.leaves()  # This refuses a cycle, which JAX's walk would not survive.
+            # This walk also refuses a cycle, which JAX's would not survive.
+            entering.warn_of_meanings(cursor.leaves())
         leaves, treedef = _compat.flatten(tree)
         groups = _group_scalars(leaves)
         packed = {index for group in groups.values() for index in group}
@@ -155,7 +179,7 @@ class Jitted(core.Caller, Generic[_Args, _Result]):  # type: ignore[misc,name-de
 
     def _compile(self, tree: Any, treedef: Any, members: list[Members], passed: list[int]) -> Any:
         """`jax.jit` of the function. It takes static arguments, buffers, then other leaves."""
-        fn, (numbers, names) = self._fn, self._static.among(*tree)
+        fn, (numbers, names) = self._watched, self._static.among(*tree)
         static_count = len(numbers) + len(names)
 
         # This function must not refer to `tree`, which it would keep alive.
@@ -173,7 +197,7 @@ class Jitted(core.Caller, Generic[_Args, _Result]):  # type: ignore[misc,name-de
             kwargs.update(zip(names, statics, strict=True))
             return fn(*args, **kwargs)
 
-        call.__name__ = call.__qualname__ = getattr(fn, "__name__", type(fn).__name__)
+        call.__name__ = call.__qualname__ = _name_of(self._fn)
         donated = self._donated_leaves(*tree)
         first = static_count + len(members)
         others = {n: value for n, value in self._options.items() if n not in _ARGUMENT_OPTIONS}
@@ -190,10 +214,9 @@ class Jitted(core.Caller, Generic[_Args, _Result]):  # type: ignore[misc,name-de
         return [is_donated for is_donated, arg in rows for _ in jax.tree.leaves(arg)]
 
     def _refuse_bad_leaves(self, args: Any, kwargs: Any) -> None:
-        args, kwargs, _ = self._without_statics(args, kwargs)
-        for cursor in argument_cursors(self._fn, args, kwargs):
+        for cursor in argument_cursors(self._fn, *self._static.blanked(args, kwargs)):
             for leaf in cursor.leaves():
-                if problem := wording.leaf_problem(leaf.value):
+                if problem := wording.leaf_problem(leaf.value, leaf.holder):
                     name = getattr(self._fn, "__name__", "the function")
                     raise LeafError(f"Cannot pass {leaf.path} to {name}: {problem}") from None
 
@@ -240,7 +263,8 @@ def jit(fn: Any = None, /, **options: Any) -> Any:
     """`jax.jit`, but Python and NumPy scalars in the arguments travel as one buffer per dtype.
 
     Results, dtypes and weak types are the same, and so are the options. With `in_shardings`, the
-    leaves are passed as they are. Without `fn`, the result is a decorator.
+    leaves are passed as they are. Without `fn`, the result is a decorator. It warns, when it
+    traces, of an assignment to an argument that is not returned.
 
     Examples:
         >>> @sw.jit

@@ -17,7 +17,9 @@ from sapwood import _compat
 from sapwood._batching.buffers import cutter_for
 from sapwood._declare.dataclass import dataclass, field
 from sapwood._errors import StructureError
+from sapwood._explain import entering
 from sapwood._paths.cursor import leaves_and_treedef
+from sapwood._rules import meanings
 from sapwood._rules.leaves import is_scalar, jax_type
 from sapwood._storage.packing import Entry, Packing, packing_for
 
@@ -84,7 +86,7 @@ class _Sorter:
 
     def entry(self, leaf: Any) -> Entry:
         is_number = is_scalar(leaf) or isinstance(leaf, jax.Array | np.ndarray)
-        aval = jax_type(leaf) if is_number else None
+        aval = jax_type(leaf) if is_number and not meanings.would_lose(leaf) else None
         if aval is None or not (jnp.issubdtype(aval.dtype, jnp.number) or aval.dtype == bool):
             return None
         if not all(isinstance(n, int) for n in aval.shape) or aval.size > LARGEST_PACKED:
@@ -115,8 +117,9 @@ def _buffer(members: list[Any], dtype: Any) -> Any:
 def pack(tree: _Tree) -> Packed[_Tree]:
     """Gather the small leaves of a tree into one device buffer for each dtype.
 
-    Arrays of more than 1,024 elements, sharded arrays and leaves that are not numbers stay as they
-    are, uncopied. Python and NumPy numbers get the dtype that `jit` would give them.
+    Arrays of more than 1,024 elements, sharded arrays, arrays with a unit or a mask, and leaves
+    that are not numbers stay as they are, uncopied.
+    Python and NumPy numbers get the dtype that `jit` would give them.
 
     Examples:
         >>> packed = sw.pack({"centre": np.ones(2), "mass": 2.0, "image": np.zeros((64, 64))})
@@ -124,6 +127,7 @@ def pack(tree: _Tree) -> Packed[_Tree]:
         [(3,), (64, 64)]
     """
     cursors, treedef = leaves_and_treedef(tree)
+    entering.warn_of_meanings(cursors, is_owner_warned=False)
     leaves = [cursor.value for cursor in cursors]
     packing = packing_for(treedef, tuple(map(_Sorter().entry, leaves)))
     buffers = {

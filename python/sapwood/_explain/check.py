@@ -1,19 +1,33 @@
 """`check`: looks at every place in a tree for what would make a transform fail or go wrong.
 
 It finds what one flatten cannot see, such as a part that stands at two paths, or a static function
-that holds a parameter. Nodes that other code registered are tried by `laws`. The tree is not
-touched.
+that holds a parameter. Nodes that other code registered are tried by `laws`, constructors by
+`computed`, and the user's function by `calls`. The tree is left as it was.
 """
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
-from sapwood._errors import CheckError, SapwoodError, StructureError, first_line, type_name
+from sapwood._declare import derived
+from sapwood._errors import (
+    CheckError,
+    OptionError,
+    SapwoodError,
+    StructureError,
+    first_line,
+    listing,
+    type_name,
+    warn,
+)
+from sapwood._explain import computed
+from sapwood._explain.calls import Calls
 from sapwood._explain.laws import Copies, Trial
 from sapwood._paths.cursor import Cursor
-from sapwood._rules import closures, contents, introspection, leaves, wording
+from sapwood._rules import closures, contents, introspection, leaves, meanings, suspects, wording
 
 
 def _is_mutable(value: object) -> bool:
@@ -29,6 +43,10 @@ class _Checker:
         self.seen: dict[int, tuple[Cursor, Copies]] = {}
         self.traced: dict[int, Cursor] = {}
         self.static: list[Cursor] = []
+        self.dicts: list[Cursor] = []
+        self.examined: set[Any] = set()
+        self.guesses: list[str] = []
+        self.caches: dict[Cursor, Any] = {}  # Each has the value with which it starts.
 
     def report(self, cursor: Cursor, problem: str) -> None:
         self.problems.append(f"{cursor.label}: {problem}")
@@ -36,8 +54,10 @@ class _Checker:
     def visit(self, cursor: Cursor) -> Copies:
         value = cursor.value
         try:
+            if cursor.is_registered:  # We will say more than the flatten would.
+                suspects.mark_as_told(value)
             is_leaf = cursor.inner is None
-        except StructureError:
+        except (StructureError, Warning):
             raise
         except Exception as error:
             known = isinstance(error, SapwoodError)
@@ -46,7 +66,9 @@ class _Checker:
             return Copies(introspection.shallow_copy(value), object())
         if is_leaf:
             self.note_traced(cursor)
-            if problem := wording.leaf_problem(value):
+            if problem := wording.leaf_problem(value, cursor.holder) or meanings.loss(
+                value, "it", "JAX"
+            ):
                 self.report(cursor, problem)
             return Copies(value.copy() if isinstance(value, np.ndarray) else value, object())
         if id(value) in self.seen and _is_mutable(value):
@@ -58,10 +80,43 @@ class _Checker:
                     "them. Keep it in one place, copy it, or use Parameters(tied=...).",
                 )
             return copies
+        if cursor.is_registered:
+            self.examine(cursor)
+        self.dicts += [cursor] * isinstance(value, dict)
         self.static += [each for each in cursor.inner or () if each.is_static]
         copies = self.rebuild(cursor, list(map(self.visit, cursor.children)))
         self.seen[id(value)] = cursor, copies
         return copies
+
+    def examine(self, cursor: Cursor) -> None:
+        obj = cursor.value
+        if problem := derived.out_of_step(obj):
+            self.report(cursor, problem)
+        if (signature := computed.signature_of(obj)) in self.examined:
+            return
+        self.examined.add(signature)
+        findings = computed.examine(obj)
+        if findings.computed:
+            self.report(
+                cursor,
+                f"{type_name(obj)}'s constructor computes {listing(findings.computed, 12)} from "
+                "its arguments, but a transform would not compute that again. "
+                + suspects.advice(obj, findings.computed),
+            )
+        if findings.guessed:
+            message = suspects.not_parameters_message(obj, findings.guessed)
+            self.guesses.append(f"{cursor.label}: {message}")
+        for name, value in findings.empty_caches.items():
+            if cache := cursor.named(name):
+                self.caches[cache] = value
+
+    def look_at_keys(self) -> None:
+        for cursor in (*self.dicts, *self.static):
+            keys = (
+                key for key in suspects.parts_used_as_keys(cursor.value) if id(key) in self.traced
+            )
+            for key in itertools.islice(keys, 1):
+                self.report(cursor, f"it {suspects.keyed_by_part_message(key)}")
 
     def note_traced(self, leaf: Cursor) -> None:
         if leaves.is_array(leaf.value):
@@ -108,27 +163,45 @@ class _Checker:
             return Copies(introspection.shallow_copy(cursor.value), object())
 
 
-def check(tree: Any) -> None:
+def check(tree: Any, fn: Callable[[Any], Any] | None = None) -> None:
     """Look for anything that would make a transform of `tree` fail or go silently wrong.
 
-    Classes that others registered are tried too. The trials run on copies.
+    Classes that others registered are tried too, and constructors may be run on scratch instances.
+    What can be proved wrong is an error. A guess, such as that a leaf is a constant, is a warning.
+
+    Args:
+        tree: Any pytree. It is left as it was.
+        fn: A function of the tree, such as a loss. If the tree has no other problem, this is called
+            on it, on a rebuilt copy and under `jit`, and the results must agree to rounding. There
+            is a warning for float leaves that it never reads.
 
     Raises:
         CheckError: With one line for each problem, giving its path and the fix.
 
     Examples:
         >>> sw.check({"mass": 2.0})
-        >>> sw.check({"mass": "2.0"})
+        >>> sw.check({"mass": "2.0"})  # doctest: +ELLIPSIS
         Traceback (most recent call last):
         sapwood.CheckError: Found 1 problem:
-          mass: '2.0' (str) is not a JAX type. Make it static, or use numbers.
+          mass: '2.0' (str) is not a JAX type. Move it out of the dict, ...
     """
-    checker = _Checker()
+    if fn is not None and not callable(fn):
+        raise OptionError(
+            f"check was given a {type_name(fn)} as fn. Pass the tree, then a function."
+        )
+    checker, root = _Checker(), Cursor(tree)
     try:
-        checker.visit(Cursor(tree))
+        checker.visit(root)
+        checker.look_at_keys()
         checker.look_into_static_values()
     except StructureError as error:
         checker.problems.append(str(error))
+    if fn is not None and not checker.problems:
+        with jax.default_matmul_precision("highest"):  # A GPU would round more than a CPU.
+            checker.problems += Calls(root, fn, checker.caches).problems()
     if count := len(checker.problems):
         lines = "".join(f"\n  {problem}" for problem in checker.problems)
+        lines += "".join(f"\nPerhaps also {guess}" for guess in checker.guesses)
         raise CheckError(f"Found {count} problem{'s' * (count > 1)}:{lines}")
+    for guess in checker.guesses:
+        warn(guess)

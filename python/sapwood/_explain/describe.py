@@ -1,4 +1,4 @@
-"""`describe`: a table of what is traced, static and transient in a tree, and why.
+"""`describe`: a table of what is traced, static, derived and transient in a tree, and why.
 
 The roles come from a real flatten, through cursors, and the reasons from the same rules that made
 the split. This module only lays them out, as text and as HTML.
@@ -13,14 +13,20 @@ from typing import Any, NamedTuple
 from sapwood import _steps
 from sapwood._errors import type_name
 from sapwood._paths.cursor import Cursor
-from sapwood._rules import classes, contents, introspection, split
+from sapwood._rules import classes, contents, introspection, split, suspects
 from sapwood._rules.leaves import is_array, is_scalar, jax_type
 from sapwood._rules.roles import Role
 from sapwood._rules.wording import show
 
 _MOST_ROWS = 60
 _WIDEST_CELL = 56
-_COLOURS = {"traced": "#1a9850", "static": "#3d85c6", "transient": "#999", "opaque": "#d73027"}
+_COLOURS = {
+    "traced": "#1a9850",
+    "static": "#3d85c6",
+    "derived": "#b8860b",
+    "transient": "#999",
+    "opaque": "#d73027",
+}
 
 
 class _Row(NamedTuple):
@@ -80,6 +86,8 @@ def _why(cursor: Cursor) -> str:
     if not owner.is_registered:
         return f"set by {type_name(owner.value)}'s own registration"
     name = owner.aux.layout.names[(owner.inner or []).index(member)]
+    if name in suspects.not_parameters(owner.value):
+        return "not an argument of the constructor; see derived="
     return split.explain(owner.value, name, _article(cursor.value))
 
 
@@ -105,18 +113,20 @@ def _row(cursor: Cursor) -> _Row:
     return _Row(path, "traced", shown, _why(cursor))
 
 
-def _transient_rows(cursor: Cursor) -> Iterator[_Row]:
+def _dropped_rows(cursor: Cursor) -> Iterator[_Row]:
     if cursor.is_registered and not cursor.is_static:
         rules = classes.rules_of(type(cursor.value))
-        for name, value in introspection.stored_attributes(cursor.value).items():
+        stored = introspection.stored_attributes(cursor.value)
+        for name in (*stored, *sorted(rules.derived - stored.keys())):
             role, why = rules.explain(name)
             if role is Role.TRANSIENT:
                 path = (cursor.path + _steps.step(name).text).removeprefix(".")
-                yield _Row(path, "transient", show(value), why)
+                shown = show(stored[name]) if name in stored else "computed when it is read"
+                yield _Row(path, "derived" if name in rules.derived else "transient", shown, why)
 
 
 def describe(tree: Any) -> Description:
-    """A table of each path: whether it is traced, static or transient, and why, with totals.
+    """A table of each path: whether it is traced, static, derived or transient, and why.
 
     It reads no array, so it never waits for a device. Long tables are cut short.
 
@@ -136,18 +146,19 @@ def describe(tree: Any) -> Description:
     for cursor in Cursor(tree).walk():
         if not cursor.is_static and cursor.inner and contents.is_container(cursor.value):
             continue  # The paths of its items show it.
-        transient = list(_transient_rows(cursor))
+        dropped = list(_dropped_rows(cursor))
         if len(rows) < _MOST_ROWS:
-            rows += [_row(cursor), *transient]
-        count.update(rows=1 + len(transient), transient=len(transient), static=cursor.is_static)
+            rows += [_row(cursor), *dropped]
+        count.update([row.role for row in dropped], rows=1 + len(dropped), static=cursor.is_static)
         if not cursor.is_static and cursor.inner is None:
             aval = jax_type(cursor.value)
             size = math.prod(aval.shape) if aval is not None else 0
             nbytes = size * aval.dtype.itemsize if size else 0
             count.update(["opaque" if aval is None else "traced"], numbers=size, bytes=nbytes)
+    derived = f"{count['derived']:,} derived, " if count["derived"] else ""
     totals = (
         f"{count['traced']:,} traced ({count['numbers']:,} numbers, {count['bytes']:,} bytes), "
-        f"{count['static']:,} static, {count['transient']:,} transient"
+        f"{count['static']:,} static, {derived}{count['transient']:,} transient"
     )
     opaque = f", {count['opaque']:,} that jit will refuse" if count["opaque"] else ""
     return Description(rows[:_MOST_ROWS], max(count["rows"] - _MOST_ROWS, 0), totals + opaque)

@@ -11,9 +11,10 @@ from typing import Any
 import jax
 
 from sapwood._backend import CHILD
+from sapwood._compat import equal_aux
 from sapwood._errors import brief, type_name
 from sapwood._paths.cursor import Cursor
-from sapwood._rules import leaves, static_keys
+from sapwood._rules import leaves, meanings, static_keys
 from sapwood._rules.wording import show
 
 
@@ -38,12 +39,20 @@ def _sides(first: Any, second: Any) -> tuple[str, str]:
     return brief(first), "another, unequal one"
 
 
+def _meaning_sides(first: Any, second: Any) -> tuple[str, str]:
+    left, right = (m.words if (m := meanings.meaning_of(x)) else "none" for x in (first, second))
+    return left, right if left != right else "another"
+
+
 def _placement(leaf: Any) -> Any:
     is_placed = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
     return leaf.sharding if is_placed and getattr(leaf, "committed", False) else None
 
 
 def _leaf_differences(a: Cursor, b: Cursor) -> Iterator[Difference]:
+    if not meanings.are_alike(a.value, b.value):  # `jit` cannot tell, but the user must know.
+        yield Difference(a.path, "unit or mask", *_meaning_sides(a.value, b.value))
+        return
     left, right = leaves.jax_type(a.value), leaves.jax_type(b.value)
     if left is None or right is None:
         if type(a.value) is not type(b.value) or left is not right:
@@ -63,21 +72,13 @@ def _node_type(cursor: Cursor) -> str:
     return "None" if cursor.value is None else type_name(cursor.value)
 
 
-def _equal(first: Any, second: Any) -> bool:
-    """This is how JAX compares aux data, in which another library may have put arrays."""
-    try:
-        return first is second or bool(first == second)
-    except (TypeError, ValueError):
-        return False
-
-
 def _node_differences(a: Cursor, b: Cursor) -> Iterator[Difference]:
     """What differs in two nodes of one class, apart from their children's contents."""
     left, right = ({cursor.step.name: cursor for cursor in side.inner or ()} for side in (a, b))
     if isinstance(a.value, tuple | list) and len(left) != len(right):
         yield Difference(a.path, "length", str(len(left)), str(len(right)))
         return
-    if list(left) != list(right) and not (type(a.value) is dict and _equal(a.aux, b.aux)):
+    if list(left) != list(right) and not (type(a.value) is dict and equal_aux(a.aux, b.aux)):
         for name in {**left, **right}:
             if name not in left or name not in right:
                 sides = (show(s[name].value) if name in s else "absent" for s in (left, right))
@@ -85,7 +86,7 @@ def _node_differences(a: Cursor, b: Cursor) -> Iterator[Difference]:
         orders = [n for n in left if n in right], [n for n in right if n in left]
         if orders[0] != orders[1]:
             yield Difference(a.path, "attribute order", *(", ".join(map(str, o)) for o in orders))
-    if _equal(a.aux, b.aux):
+    if equal_aux(a.aux, b.aux):
         return
     for name, one in left.items():
         other = right.get(name, one)
@@ -99,7 +100,7 @@ def _node_differences(a: Cursor, b: Cursor) -> Iterator[Difference]:
 
 
 def _same_static(owner: Cursor, first: Any, second: Any) -> bool:
-    return first is second or (static_keys.same_static if owner.is_registered else _equal)(
+    return first is second or (static_keys.same_static if owner.is_registered else equal_aux)(
         first, second
     )
 
@@ -122,7 +123,7 @@ def _differences(first: Any, second: Any, compare_leaves: bool) -> Iterator[Diff
             yield Difference(a.path, "class", left, right + again)
         else:
             here = list(_node_differences(a, b))
-            if not here and not _equal(a.aux, b.aux):
+            if not here and not equal_aux(a.aux, b.aux):
                 here = [Difference(a.path, "static data", *_aux_sides(a, b))]
             yield from here
             if here:
@@ -144,7 +145,8 @@ def diff(a: Any, b: Any) -> list[Difference]:
     """Every reason why `jit` would not reuse for `b` the code that it compiled for `a`.
 
     Each item prints as one line, and has the strings `path`, `kind`, `left` and `right`. The
-    values of leaves are not compared, and no array is read.
+    values of leaves are not compared, and no device array is read. A difference of unit or mask
+    is listed too, although `jit` would pass over it.
 
     Examples:
         >>> sw.diff({"psf": np.ones(3), "sky": 0.1}, {"psf": np.ones(5), "sky": 0.2})

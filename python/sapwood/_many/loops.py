@@ -145,5 +145,5 @@ def _last_first(some_kinds: Iterable[kinds.Kind]) -> list[kinds.Kind]:
 
 
 def _combine(outcomes: Sequence[results.Outcome], combine_leaf: Callable[..., Any]) -> Any:
-    treedef = outcomes[0].form.treedef
-    return treedef.unflatten([combine_leaf(outcomes, n) for n in range(treedef.num_leaves)])
+    form = outcomes[0].form
+    return form.rebuild([combine_leaf(outcomes, n) for n in range(len(form.paths))])

@@ -13,10 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sapwood import _compat
 from sapwood._batching import rows
 from sapwood._errors import LeafError, StructureError, type_name
 from sapwood._explain.diff import structural_summary
-from sapwood._paths.cursor import leaves_and_treedef
+from sapwood._paths import ordering
+from sapwood._paths.cursor import Cursor
+from sapwood._rules import meanings
 from sapwood._rules.leaves import can_stack
 
 
@@ -26,6 +29,7 @@ class Form(NamedTuple):
     treedef: Any
     shapes: Sequence[tuple[int, ...]]
     paths: Sequence[str]  # These are for messages.
+    rebuild: ordering.Rebuild
 
     def example(self) -> Any:
         return self.treedef.unflatten([np.broadcast_to(0.0, shape) for shape in self.shapes])
@@ -41,7 +45,8 @@ class Outcome(NamedTuple):
 
 
 def open_result(result: Any, member: int) -> tuple[list[Any], Form]:
-    leaves, treedef = leaves_and_treedef(result)
+    root = Cursor(result)
+    leaves, treedef = root.leaves(), _compat.structure(result)
     for leaf in leaves:
         if not can_stack(leaf.value):
             raise LeafError(
@@ -49,7 +54,8 @@ def open_result(result: Any, member: int) -> tuple[list[Any], Form]:
                 "not a number or an array. Return its numbers, or pass its class to register_model."
             )
     shapes = [np.shape(leaf.value) for leaf in leaves]
-    return [leaf.value for leaf in leaves], Form(treedef, shapes, [leaf.path for leaf in leaves])
+    paths, rebuild = [leaf.path for leaf in leaves], ordering.rebuilder(root, treedef.unflatten)
+    return [leaf.value for leaf in leaves], Form(treedef, shapes, paths, rebuild)
 
 
 def of_one_part(result: Any, member: int) -> Outcome:
@@ -86,6 +92,14 @@ def _separate_values(outcomes: Sequence[Outcome], number: int) -> dict[int, Any]
     return {member: by_member[member] for member in sorted(by_member)}
 
 
+def _require_bare(by_member: dict[int, Any], path: str, by: str) -> None:
+    for member, value in by_member.items():
+        if meanings.is_array_subclass(value):
+            meanings.require_bare(
+                value, f"The result for part {member}{path and f' at {path}'}", by
+            )
+
+
 def stack_leaf(outcomes: Sequence[Outcome], number: int) -> Any:
     separate = _separate_values(outcomes, number)
     segments = [
@@ -93,6 +107,7 @@ def stack_leaf(outcomes: Sequence[Outcome], number: int) -> Any:
         for each in outcomes
         if number in each.together
     ]
+    _require_bare(separate, outcomes[0].form.paths[number], "map_parts")
     column = list(separate.values())
     if not segments and not any(isinstance(value, jax.Array) for value in column):
         return np.array(column)
@@ -103,7 +118,10 @@ def stack_leaf(outcomes: Sequence[Outcome], number: int) -> Any:
 
 def sum_leaf(outcomes: Sequence[Outcome], number: int) -> Any:
     terms = [each.together[number] for each in outcomes if number in each.together]
-    terms += _separate_values(outcomes, number).values()
+    separate = _separate_values(outcomes, number)
+    if any(isinstance(term, jax.Array) for term in (*terms, *separate.values())):
+        _require_bare(separate, outcomes[0].form.paths[number], "a sum with JAX arrays")
+    terms += separate.values()
     # Python's `sum` would start from 0, and so send a host number to the device.
     return functools.reduce(operator.add, map(_counted, terms))
 

@@ -16,12 +16,13 @@ from sapwood._arguments import as_names, by_pattern
 from sapwood._backend import core
 from sapwood._errors import LeafError, StructureError, brief, listing, type_name
 from sapwood._explain.diff import structural_summary
-from sapwood._parameters import ties
+from sapwood._parameters import ties, vetting
 from sapwood._parameters.numbering import LeafType, Numbering
 from sapwood._parameters.vectors import Gatherer, Scatterer
-from sapwood._paths.cursor import leaves_and_treedef
-from sapwood._rules import classes
-from sapwood._rules.wording import leaf_problem, show
+from sapwood._paths import ordering
+from sapwood._paths.cursor import Cursor
+from sapwood._rules import meanings
+from sapwood._rules.wording import show
 from sapwood._stable import stable
 
 _Model = TypeVar("_Model")
@@ -61,7 +62,8 @@ class Parameters(Generic[_Model]):
     ) -> None:
         self._free, self._fixed = as_names(free, "free"), as_names(fixed, "fixed")
         self._tied = dict(by_pattern({} if tied is None else tied, "tied="))
-        self._model, treedef = _snapshot(model)
+        root = Cursor(model)
+        self._model, treedef = _snapshot(root)
         numbering = self._numbering = Numbering(self._model)
         is_free = np.zeros(numbering.total, bool)
         for chosen, verdict in ((self._free, True), (self._fixed, False)):
@@ -71,6 +73,8 @@ class Parameters(Generic[_Model]):
                         is_free[indices] = verdict
         source = ties.resolve(numbering, self._tied.items())
         self._is_free = is_free & (source == np.arange(numbering.total))
+        vetting.refuse_meanings(numbering, self._is_free, source)
+        vetting.warn_of_shared_parts(root, numbering, self._is_free, source)
         self._gatherer = Gatherer(numbering, self._is_free)
         self._scatterer = Scatterer(numbering, self._is_free, source)
         self.size = self._gatherer.size
@@ -78,6 +82,7 @@ class Parameters(Generic[_Model]):
         passed = [each.at for each in self._gatherer.arrays]
         buffers = [self._gatherer.buffer]
         self._plan = core.make_plan(self._model, None, buffers, passed, treedef, None)
+        self._rebuild = ordering.rebuilder(numbering.root, self._plan.rebuild)
 
     @functools.cached_property
     def _names(self) -> tuple[str, ...]:
@@ -123,6 +128,8 @@ class Parameters(Generic[_Model]):
     def _free_leaves(self, model: _Model) -> list[Any]:
         leaves = self._plan.leaves(model)
         if leaves is None:
+            leaves = ordering.leaves_by_name(self._numbering.root, model)
+        if leaves is None:
             raise StructureError(
                 "This model's structure is not that of the one the Parameters were made from "
                 f"(original vs this):{structural_summary(self._model, model)}"
@@ -135,6 +142,8 @@ class Parameters(Generic[_Model]):
                     f"{cursor.label} is {show(leaves[index])}, but was a real parameter when "
                     "the Parameters were made. Give it a number of that kind."
                 )
+            if meanings.is_array_subclass(leaves[index]):
+                meanings.require_bare(leaves[index], cursor.label, "a vector")
             if batch is None:
                 batch = actual.shape[: max(len(actual.shape) - len(expected.shape), 0)]
             if actual.shape != batch + expected.shape:
@@ -158,17 +167,18 @@ class Parameters(Generic[_Model]):
         scatterer = self._scatterer
         if type(vector) is np.ndarray and vector.dtype is _FLOAT64 and vector.shape == self._shape:
             if scatterer.is_direct:
-                return self._plan.rebuild(vector.tolist())  # type: ignore[no-any-return]
+                return self._rebuild(vector.tolist())  # type: ignore[no-any-return]
         else:
             vector = self._checked(vector)
         stays_on_host = type(vector) is np.ndarray and not scatterer.is_traced
         made = (scatterer.on_host if stays_on_host else scatterer.on_device)(vector)
-        return self._plan.rebuild(scatterer.in_leaf_order(made, vector.shape[:-1]))  # type: ignore[no-any-return]
+        return self._rebuild(scatterer.in_leaf_order(made, vector.shape[:-1]))  # type: ignore[no-any-return]
 
     def _checked(self, vector: Any) -> Any:
         if isinstance(vector, tuple | list) and any(isinstance(x, _compat.Tracer) for x in vector):
             vector = jax.numpy.stack(vector)
         given = type_name(vector)
+        meanings.require_bare(vector, "The vector", "unravel")
         if not isinstance(vector, jax.Array):
             vector = np.asarray(vector)
         if vector.dtype.kind in "cOSU":
@@ -222,16 +232,14 @@ class Parameters(Generic[_Model]):
         return _load, (self._model, self._free, self._fixed, self._tied)
 
 
-def _snapshot(model: Any) -> tuple[Any, Any]:
+def _snapshot(root: Cursor) -> tuple[Any, Any]:
     """A copy that later edits cannot reach, and its treedef."""
-    if isinstance(model, type):
+    if isinstance(model := root.value, type):
         raise LeafError(f"Parameters was given the class {model.__name__}. Pass an instance of it.")
-    cursors, treedef = leaves_and_treedef(model)
-    for cursor in cursors:
-        if classes.can_register(type(cursor.value)):  # Its numbers would be silently left out.
-            raise LeafError(f"Cannot see inside {cursor.label}: {leaf_problem(cursor.value)}")
-    leaves = [p.value.copy() if isinstance(p.value, np.ndarray) else p.value for p in cursors]
-    return treedef.unflatten(leaves), treedef
+    vetting.vet_parts(root)
+    treedef = _compat.structure(model)
+    leaves = [p.value.copy() if isinstance(p.value, np.ndarray) else p.value for p in root.leaves()]
+    return ordering.rebuilder(root, treedef.unflatten)(leaves), treedef
 
 
 @stable("parameters")

@@ -18,6 +18,7 @@ from sapwood._backend import Buffer
 from sapwood._batching import rows
 from sapwood._batching.buffers import block_from, compact, cutter_of_blocks
 from sapwood._parameters.numbering import Indices, LeafType, Numbering
+from sapwood._rules import meanings
 from sapwood._rules.leaves import can_stack
 
 _FLOAT64 = np.dtype(np.float64)
@@ -218,6 +219,8 @@ def _protected(value: Any) -> Any:
 def _broadcast(value: Any, batch: tuple[int, ...]) -> Any:
     if isinstance(value, jax.Array):
         return jnp.broadcast_to(value, batch + value.shape)
+    if meanings.meaning_of(value):  # Indexing keeps a unit or a mask, and broadcasting does not.
+        return value[np.newaxis][np.zeros(batch, int)]
     if can_stack(value):
         return np.broadcast_to(value, batch + np.shape(value))
     return value

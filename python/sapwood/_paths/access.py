@@ -86,7 +86,12 @@ def update(tree: _Tree, changes: Mapping[str, Any]) -> _Tree:
     edit = _Edit()
     for pattern, value in by_pattern(changes, "update"):
         matches = patterns.find(root, pattern)
-        last = patterns.parse(pattern)[-1:]
+        selectors = patterns.parse(pattern)
+        if any(selector.pieces or selector is patterns.ANY_STEPS for selector in selectors):
+            # The wildcard found the name on some parts, but must not pass over it on others.
+            for owner, name in patterns.derived_matches(root, selectors):
+                raise patterns.derived_error(owner, name, pattern)
+        last = selectors[-1:]
         is_leaf = not _compat.is_node(value) and not classes.can_register(type(value))
         if last == (patterns.ANY_STEPS,) or (last == (patterns.ANY_STEP,) and is_leaf):
             below = ([cursor] if cursor.is_static else cursor.leaves() for cursor in matches)
@@ -149,5 +154,5 @@ def _is_traced_now(member: Cursor, role: Role, old: Any, new: Any, is_replaced: 
         return not is_replaced or split.is_traced_as_parameter(new)
     if split.needs_pin(role, old):
         return not split.can_pin(new)
-    owner = member.parent and member.parent.value
+    owner = member.holder
     return split.decide(role, new, registry.meet, owner, member.step.name).is_traced

@@ -5,10 +5,11 @@ at a time and outside JAX's own walk, which does not survive a cycle. All of sap
 name a path are built on them.
 """
 
+import collections
 import dataclasses
 import functools
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sapwood import _compat, _steps
@@ -19,6 +20,7 @@ from sapwood._rules.leaves import NON_FLOAT_ATOMS
 from sapwood._steps import Name, Step
 
 _UNOPENED: Any = object()
+_SORTED_BY_JAX = (dict, collections.defaultdict)
 
 
 @functools.lru_cache(maxsize=256)
@@ -52,6 +54,11 @@ class Cursor:
     @property
     def is_registered(self) -> bool:
         return type(self.value) in classes.registered
+
+    @property
+    def holder(self) -> Any:
+        """The node that this value is in, or None at the root."""
+        return self.parent.value if self.parent else None
 
     @property
     def inner(self) -> "list[Cursor] | None":
@@ -150,12 +157,35 @@ class Cursor:
             return core.unflatten(self.aux, children)
         if not _compat.is_node(self.value):  # It is a dataclass that is a static value.
             return introspection.shallow_copy(self.value)
-        is_below = iter([False])  # Only the first call is for the node itself.
-        one_level = _compat.structure(self.value, is_leaf=lambda _: next(is_below, True))
-        new = one_level.unflatten(children)
-        if type(new) is dict:
-            return {key: new[key] for key in self.value}  # JAX has sorted the keys.
+        new = self.assembler()(children)
         return introspection.shallow_copy(new) if new is self.value else new
+
+    @property
+    def is_unsorted_dict(self) -> bool:
+        """Whether this is a traced dict whose order JAX changes, by sorting its keys."""
+        if type(self.value) not in _SORTED_BY_JAX or self.is_static:
+            return False
+        return any(a is not b for a, b in zip(self.value, self._sorted_keys(), strict=True))
+
+    def _sorted_keys(self) -> list[Any]:
+        return [key.key for key, _ in _compat.flatten_one_level_with_keys(self.value)[0]]  # type: ignore[index]
+
+    def assembler(self) -> Callable[[Sequence[Any]], Any]:
+        """Makes a node like this one from children. It keeps none of the present ones alive."""
+        if self.is_registered:
+            return functools.partial(core.unflatten, self.aux)
+        if type(self.value) in _SORTED_BY_JAX:
+            blank = self.value.copy()
+            blank.update(dict.fromkeys(blank))
+            return functools.partial(_filled, blank, self._sorted_keys())
+        is_below = iter([False])  # Only the first call is for the node itself.
+        return _compat.structure(self.value, is_leaf=lambda _: next(is_below, True)).unflatten  # type: ignore[no-any-return]
+
+
+def _filled(blank: dict[Any, Any], keys: Sequence[Any], children: Sequence[Any]) -> Any:
+    new = blank.copy()
+    new.update(zip(keys, children, strict=True))
+    return new
 
 
 def leaves_and_treedef(tree: Any) -> tuple[list[Cursor], Any]:

@@ -9,11 +9,13 @@ import ast
 import difflib
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from sapwood._errors import PathError, brief, listing, type_name
 from sapwood._paths.cursor import Cursor
+from sapwood._rules import classes
+from sapwood._rules.constructors import constructor_of
 from sapwood._rules.leaves import is_array
 from sapwood._steps import BARE, QUOTED, Label, Name
 
@@ -148,10 +150,34 @@ def search(root: Cursor, selectors: tuple[Selector, ...]) -> list[Cursor]:
     return matches
 
 
+def derived_matches(root: Cursor, selectors: tuple[Selector, ...]) -> Iterator[tuple[Cursor, str]]:
+    """Each derived attribute that a step of the pattern names outright, with its owner."""
+    for count, selector in enumerate(selectors):
+        names = [name for name in selector.names if isinstance(name, str)]
+        above = search(root, selectors[:count]) if names else []
+        is_anywhere_below = selectors[count - 1 : count] == (ANY_STEPS,)
+        for owner in (p for top in above for p in (top.walk() if is_anywhere_below else [top])):
+            if owner.is_registered and not owner.is_static:
+                derived = classes.rules_of(type(owner.value)).derived
+                yield from ((owner, name) for name in names if name in derived)
+
+
+def derived_error(owner: Cursor, name: str, pattern: object) -> PathError:
+    kept = classes.rules_of(type(owner.value)).kept(owner.value)
+    sources = map(owner.named, constructor_of(type(owner.value)).given(kept))
+    return PathError(
+        f"{pattern!r} names {type_name(owner.value)}.{name}, which is derived: its constructor "
+        f"computes it from {listing(each.path for each in sources if each) or 'nothing'}. Name "
+        "those instead. To read it, use the attribute."
+    )
+
+
 def no_match(root: Cursor, pattern: object) -> PathError:
     selectors, nearest = parse(pattern), [root]
     for count in range(1, len(selectors)):  # The hints start from where the pattern still matched.
         nearest = search(root, selectors[:count]) or nearest
+    for owner, name in derived_matches(root, selectors):
+        return derived_error(owner, name, pattern)
     if nearest[0] is not root and is_array(nearest[0].value):
         return PathError(
             f"{pattern!r} matches nothing: {nearest[0].path} is an array of the shape "

@@ -63,13 +63,17 @@ def everything_below(value: object) -> Iterator[Any]:
         item = pending.pop()
         yield item
         if not leaves.is_plain_data(item):
-            items = container_items(item)
-            for child in (
-                [child for _, child in possible_children(item)] if items is None else items
-            ):
+            for _, child in keyed_contents(item):
                 if id(child) not in seen:
                     seen[id(child)] = child
                     pending.append(child)
+
+
+def keyed_contents(value: Any) -> Iterable[tuple[Any, Any]]:
+    """As `possible_children`, but a dict keeps its own order, so its keys need not be sortable."""
+    if type(value) in DICTS:
+        return tuple(value.items())
+    return enumerate(value) if type(value) in (tuple, list) else possible_children(value)
 
 
 def possible_children(value: object) -> Iterable[tuple[Any, Any]]:

@@ -170,6 +170,14 @@ def store(obj: object, name: Any, value: object) -> None:
         dict_descriptor(type(obj)).__get__(obj)[name] = value
 
 
+def remove(obj: object, name: Any) -> None:
+    """Delete an attribute that the instance stores, without running its code."""
+    if slot := slot_for(type(obj), name):
+        slot.__delete__(obj)
+    else:
+        del dict_descriptor(type(obj)).__get__(obj)[name]
+
+
 def build(cls: type, attributes: dict[Any, Any]) -> Any:
     """An instance that stores these attributes, made without running its code."""
     obj: object = object.__new__(cls)

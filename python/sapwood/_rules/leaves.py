@@ -92,4 +92,10 @@ def jax_type(leaf: Any) -> Any:
 
 def epsilon(dtype: Any) -> float:
     """The relative spacing of an inexact dtype's numbers. NumPy's `finfo` lacks bfloat16."""
-    return float(jax.dtypes.finfo(dtype).eps)
+    return float(jax.numpy.finfo(dtype).eps)  # type: ignore[no-untyped-call]
+
+
+def is_inexact(value: Any) -> bool:
+    """Whether the value is a float or a complex number, or an array of those."""
+    dtype = getattr(value, "dtype", type(value)) if is_numeric(value) else bool
+    return bool(jax.numpy.issubdtype(dtype, np.inexact))

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sapwood._errors import LeafError
+
 
 class Meaning(NamedTuple):
     words: str  # What the array has, as in "it has the unit km".
@@ -60,3 +62,13 @@ def are_alike(first: object, second: object) -> bool:
     has_both = units[0] is not None and units[1] is not None
     same_units = bool(units[0] == units[1]) if has_both else units[0] is units[1]
     return same_units and isinstance(first, np.matrix) == isinstance(second, np.matrix)
+
+
+def would_lose(value: Any) -> bool:
+    """Whether the bare numbers would mean something else."""
+    return is_array_subclass(value) and not are_alike(value, np.asarray(value))
+
+
+def require_bare(value: object, where: str, by: str, other_fix: str = "") -> None:
+    if would_lose(value):
+        raise LeafError(f"{loss(value, where, by)} {other_fix}".rstrip())

@@ -44,23 +44,26 @@ def failing_line(cls: type, error: BaseException) -> str:
     return f"{place.filename}, line {place.lineno}" + (f": {place.line}" if place.line else "")
 
 
-def _copied(value: Any, change: Callable[[Any], Any], copies: dict[int, Any]) -> Any:
-    """A copy of the containers and parts in a value, with `change` applied to all the rest."""
+def copied(value: Any, change: Callable[[Any], Any], copies: dict[int, Any]) -> Any:
+    """A copy of the containers and parts in a value, with `change` applied to all the rest.
+
+    `copies` gains the copy of each, by the original's id.
+    """
     if id(value) in copies:
         return copies[id(value)]
     if contents.is_plain_tuple(value):
-        return tuple.__new__(type(value), [_copied(item, change, copies) for item in value])
+        return tuple.__new__(type(value), [copied(item, change, copies) for item in value])
     if contents.is_container(value):
         new = copies[id(value)] = value.copy()
         for key, item in list(enumerate(value) if type(value) is list else value.items()):
-            new[key] = _copied(item, change, copies)
+            new[key] = copied(item, change, copies)
         return new
     if not classes.is_part(value):
         return change(value)
     new = copies[id(value)] = introspection.shallow_copy(value)
     rules = classes.rules_of(type(value))
     for name, item in rules.possible_children(value).items():
-        introspection.store(new, name, _copied(item, change, copies))
+        introspection.store(new, name, copied(item, change, copies))
     return new
 
 
@@ -69,7 +72,7 @@ def rehearse(cls: type, stored: Mapping[Any, Any]) -> dict[Any, Any]:
     keep = lambda value: value.copy() if isinstance(value, np.ndarray) else value
     given = {name: stored[name] for name in constructor_of(cls).given(stored)}
     with jax.ensure_compile_time_eval():
-        return introspection.stored_attributes(run(cls, _copied(given, keep, {})))
+        return introspection.stored_attributes(run(cls, copied(given, keep, {})))
 
 
 def nudger(size: float) -> Callable[[Any], Any]:
@@ -83,8 +86,7 @@ def nudger(size: float) -> Callable[[Any], Any]:
         if isinstance(value, _compat.Tracer):
             with jax.ensure_compile_time_eval():
                 value = jax.numpy.ones(value.shape, value.dtype)
-        dtype = getattr(value, "dtype", type(value)) if leaves.is_numeric(value) else bool
-        if not jax.numpy.issubdtype(dtype, np.inexact):
+        if not leaves.is_inexact(value):
             return value
         fraction = next(fractions)
         with jax.ensure_compile_time_eval():
@@ -96,7 +98,7 @@ def nudger(size: float) -> Callable[[Any], Any]:
 
 def nudged(stored: Mapping[Any, Any]) -> dict[Any, Any]:
     """These attributes with other numbers, to show what a constructor does with its arguments."""
-    return _copied(dict(stored), nudger(0.3), {})  # type: ignore[no-any-return]
+    return copied(dict(stored), nudger(0.3), {})  # type: ignore[no-any-return]
 
 
 def _numbers_agree(first: Any, second: Any) -> bool:

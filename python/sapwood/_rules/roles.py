@@ -7,7 +7,7 @@ roles leave the last word to the attribute's value, and `split` takes it from th
 
 import enum
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, Final, Literal, NamedTuple
 
 import jax
@@ -95,7 +95,10 @@ class ClassRules:
     derived: frozenset[str] = frozenset()
     """A rebuild drops these attributes, and their first read replays the constructor."""
 
-    def take_options(self, told: Told, role_for: Mapping[str, Role], open_fields: Any = ()) -> None:
+    open_fields: Container[str] = ()
+    """These fields are set by the class's own code, and nothing has been said about them."""
+
+    def take_options(self, told: Told, role_for: Mapping[str, Role]) -> None:
         """Add `register_model`'s options. Only `open_fields` among the declared can be derived."""
         self.told = told
         self.derives_all = EVERY_OTHER in told.options
@@ -110,7 +113,7 @@ class ClassRules:
                 name: why
                 for name, why in reasons.items()
                 if name not in constructor_of(self.cls).parameters
-                if name not in self.declared or name in open_fields
+                if name not in self.declared or name in self.open_fields
             }
         self.declared |= {name: (Role.TRANSIENT, why) for name, why in reasons.items()}
         self.derived = frozenset(reasons)
@@ -119,6 +122,11 @@ class ClassRules:
         """Whether the user or a library has said what the attribute is."""
         is_special = not isinstance(name, str) or name.startswith("__")
         return is_special or self.public_name(name) in self.declared or self.is_dropped(name)
+
+    def is_open(self, name: Any) -> bool:
+        """Whether a kept attribute could turn out to be derived."""
+        is_open_field = name in self.open_fields and name not in self.told.options
+        return is_open_field or not self.is_spoken_for(name)
 
     def is_dropped(self, name: Any) -> bool:
         return self.role_of(name) is Role.TRANSIENT
@@ -246,13 +254,12 @@ class DataclassRules(ClassRules):
             self.declared[name] = FIELD_ROLES[option], f"{option} field".removeprefix("dynamic ")
             if self.after_rebuild and not field.init:
                 self.declared[name] = Role.TRANSIENT, "set by __post_init__"
-        # These fields are set by the class's own code, and nothing has been said about them.
         self.open_fields = {
             name
             for name, field in self.fields.items()
             if not (field.init or name in options or self.after_rebuild)
         }
-        self.take_options(told, FIELD_ROLES, self.open_fields)
+        self.take_options(told, FIELD_ROLES)
         self.kept_names = tuple(n for n in self.fields if not self.is_dropped(n))
         self.static_names = tuple(n for n in self.fields if self.role_of(n) is Role.STATIC_FIELD)
         self.managed = [name for name in self.fields if _is_managed(cls, name)]

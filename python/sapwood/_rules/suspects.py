@@ -1,9 +1,9 @@
 """Finds what a flatten would accept, but a transform would then get silently wrong.
 
-There are three kinds: numbers that are not arguments of the constructor, arrays with a unit or a
-mask, and dicts that are keyed by parts. None of this is on the hot path. A backend calls
-`first_sight` once for each way in which a class's instances split, and `look_at_value` is called
-only for a value that `scanning` has marked as suspect.
+There are four kinds: numbers that are not arguments of the constructor, arrays with a unit or a
+mask, dicts that are keyed by parts, and parts that stand in two places. None of this is on the hot
+path. A backend calls `first_sight` once for each way in which a class's instances split, and
+`look_at_value` is called only for a value that `scanning` has marked as suspect.
 """
 
 from collections.abc import Collection, Iterator
@@ -12,7 +12,7 @@ from typing import Any
 from sapwood._errors import StructureError, listing, modules_on_stack, type_name, warn
 from sapwood._rules import classes, closures, contents, leaves, libraries, meanings, roles, split
 from sapwood._rules.constructors import constructor_of
-from sapwood._steps import attribute
+from sapwood._steps import attribute, step_for_key
 
 _WAYS_INTO_JAX = (
     "jax",
@@ -22,7 +22,11 @@ _WAYS_INTO_JAX = (
     "sapwood._batching.axes",
     "sapwood._dispatch.jit",
 )
-"""If the user called any other module, it is a tool that keeps a unit or refuses it itself."""
+"""If the user called any other module, that tool deals with units and shared parts itself."""
+
+
+def _is_entering_jax() -> bool:
+    return modules_on_stack()[-1].startswith(_WAYS_INTO_JAX)
 
 
 def holds_numbers(value: object) -> bool:
@@ -111,6 +115,10 @@ def warn_of_not_parameters(obj: object) -> None:
         warned.update(("computed", name) for name in names)
 
 
+def mark_as_told(obj: object) -> None:
+    classes.registered[type(obj)].warned.update(("computed", name) for name in not_parameters(obj))
+
+
 def _warn_once(owner: object, topic: str, name: object, message: str) -> None:
     warned = classes.registered[type(owner)].warned
     if (topic, name) not in warned:
@@ -160,8 +168,42 @@ def look_at_value(owner: object, name: object, value: object) -> None:
                 _warn_once(owner, "keys", name, f"{site} {message}")
     for item in _in_containers(value):
         problem = meanings.loss(item, site, "JAX")
-        if problem and modules_on_stack()[-1].startswith(_WAYS_INTO_JAX):
+        if problem and _is_entering_jax():
             _warn_once(owner, "meaning", name, problem)
+
+
+def is_shareable(value: object) -> bool:
+    """Whether the value is a part whose identity may matter. A frozen one is just its numbers."""
+    params = getattr(value, "__dataclass_params__", None)
+    return type(value) in classes.registered and not (params and params.frozen)
+
+
+def _warn_of_shared_parts(obj: object) -> None:
+    first_met: dict[int, tuple[Any, str]] = {}
+    pending = [(obj, type_name(obj))]
+    while pending:
+        value, path = pending.pop()
+        if id(value) not in first_met:
+            first_met[id(value)] = value, path
+            pending += [
+                (child, path + step_for_key(key).text)
+                for key, child in list(contents.keyed_contents(value))[::-1]
+                if not leaves.is_plain_data(child)
+            ]
+        elif is_shareable(value) and value is not obj and _holds_parameters(value):
+            _warn_once(
+                value,
+                "shared",
+                None,
+                f"One {type_name(value)} is both {first_met[id(value)][1]} and {path}. JAX makes "
+                "two of it, each with its own share of the gradient. To fit it as one, use "
+                "Parameters(tied=...), or keep it in one place. If they are meant to be two, "
+                "copy it.",
+            )
+
+
+def _holds_parameters(part: object) -> bool:
+    return any(map(leaves.is_inexact, contents.everything_below(part)))
 
 
 def first_sight(obj: object) -> None:
@@ -172,3 +214,5 @@ def first_sight(obj: object) -> None:
             look_at_value(obj, name, value)
     if not registration.is_built_per_sample:
         warn_of_not_parameters(obj)
+        if _is_entering_jax():
+            _warn_of_shared_parts(obj)

@@ -127,13 +127,19 @@ def _dump_aux(aux: Aux) -> list[Any]:
     return rows
 
 
+def _learnt(cls: type) -> dict[str, list[str]]:
+    """The names of derived attributes, which a process that has seen no real instance lacks."""
+    computed = sorted(classes.told_of(cls).computed)
+    return {"computed": computed} if computed else {}
+
+
 def _dump_treedef(treedef: Any) -> Any:
     if treedef.node_data() is None:
         return None
     cls, aux = treedef.node_data()
     children = list(map(_dump_treedef, treedef.children()))
     if cls in classes.registered:
-        return ["node", children, _reference(cls), _dump_aux(aux)]
+        return ["node", children, _reference(cls), _dump_aux(aux), *_learnt(cls).values()]
     if cls in (type(None), tuple, list, dict):
         return [cls.__name__, children, _dump(aux)]
     if not _is_namedtuple(cls):
@@ -142,7 +148,9 @@ def _dump_treedef(treedef: Any) -> Any:
 
 
 def encode(aux: Aux) -> bytes:
-    return json.dumps({"sapwood": VERSION, "attributes": _dump_aux(aux)}).encode()
+    return json.dumps(
+        {"sapwood": VERSION, "attributes": _dump_aux(aux), **_learnt(aux.layout.cls)}
+    ).encode()
 
 
 def _load_class(name: str, is_fit: Any) -> Any:
@@ -188,14 +196,16 @@ class _Decoder(NamedTuple):
                 return _look_up(name)
         raise ValueError(f"unknown form {brief(data)}")
 
-    def aux(self, cls: type, rows: Any) -> Aux:
+    def aux(self, cls: type, rows: Any, computed: Any = ()) -> Aux:
         names = [self.value(row[0]) for row in rows]
         if type(rows) is not list or len(set(names)) != len(names):
             raise ValueError("the attributes are not a list of distinct names")
         statics = {
             name: self.value(row[1]) for name, row in zip(names, rows, strict=True) if len(row) > 1
         }
-        return self.load_aux(cls, {}, names, statics)
+        if not all(type(name) is str and not name.startswith("__") for name in computed):
+            raise ValueError("the derived attributes are not a list of names")
+        return self.load_aux(cls, {"computed": computed} if computed else {}, names, statics)
 
     def tree(self, data: Any) -> Any:
         """A tree of the stored structure, with placeholders for leaves."""
@@ -203,9 +213,9 @@ class _Decoder(NamedTuple):
             return object()
         children = list(map(self.tree, data[1]))
         match data:
-            case ["node", _, str(name), rows]:
+            case ["node", _, str(name), rows, *computed]:
                 cls = _load_class(name, lambda named: isinstance(named, type))
-                return core.unflatten(self.aux(cls, rows), children)
+                return core.unflatten(self.aux(cls, rows, *computed), children)
             case ["NoneType", _, _]:
                 return None
             case ["tuple" | "list" as tag, _, _]:
@@ -226,7 +236,7 @@ def decode(cls: type, load_aux: LoadAux, blob: bytes) -> Aux:
                 f"The export describes {name} in format {brief(data['sapwood'])}, but this release "
                 f"reads format {VERSION}. Upgrade sapwood."
             )
-        return _Decoder(load_aux).aux(cls, data["attributes"])
+        return _Decoder(load_aux).aux(cls, data["attributes"], data.get("computed", ()))
     except FormatError:
         raise
     except _DAMAGE as error:

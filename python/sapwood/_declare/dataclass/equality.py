@@ -12,6 +12,7 @@ import numpy as np
 
 from sapwood import _compat
 from sapwood._declare.dataclass.methods import dataclass_rules
+from sapwood._rules import meanings
 from sapwood._rules.leaves import is_array, is_numeric
 from sapwood._stable import stable
 
@@ -25,13 +26,17 @@ def _host_array(value: Any) -> np.ndarray[Any, Any]:
 def _equal_arrays(first: Any, second: Any) -> bool:
     if not (is_numeric(first) and is_numeric(second)) or np.shape(first) != np.shape(second):
         return False
+    if not meanings.are_alike(first, second):
+        return False
     if isinstance(first, _compat.Tracer) or isinstance(second, _compat.Tracer):
         return bool((first == second).all())  # Under `jit`, JAX explains why this has no answer.
     both_typed = hasattr(first, "dtype") and hasattr(second, "dtype")
     if both_typed and len({_canonical(first.dtype), _canonical(second.dtype)}) > 1:
         return False
+    mask = meanings.mask_of(first)
     first, second = (_host_array(x) if hasattr(x, "dtype") else x for x in (first, second))
-    return bool(np.all((first == second) | ((first != first) & (second != second))))
+    same = (first == second) | ((first != first) & (second != second))
+    return bool(np.all(same if mask is None else same | mask))
 
 
 def _canonical(dtype: Any) -> Any:
