@@ -19,6 +19,7 @@ from support import (
     run_script,
     structure,
     through_jit,
+    warnings_of,
 )
 
 import sapwood as sw
@@ -155,6 +156,9 @@ def test_what_a_setter_stores_is_kept():
 
     image = sw.register_model(Image(2.0), derived=True)
     image.set_mask(np.ones(2))
+    [warning] = warnings_of(lambda: through_jit(image))
+    assert "dynamic='Image.mask'" in warning
+    assert "derived=True" not in warning
     assert through_jit(image).mask.tolist() == [1, 1]
 
 

@@ -62,12 +62,14 @@ OPAQUE = """
 
 def test_a_pickle_makes_a_class_opaque_only_where_its_own_class_holds_it(tmp_path):
     writing = """
-held, other = sw.register_model(Holder(1.0, Table(2.0)), opaque=Table), sw.register_model(Other(1.0))
+held = sw.register_model(Holder(1.0, Table(2.0)), opaque=Table)
+other = sw.register_model(Other(1.0))
 assert b"Table" not in pickle.dumps(other)
 path.write_bytes(pickle.dumps(held))
 """
     run_script(tmp_path, OPAQUE, writing)
     loading = """
-print(sw.paths(pickle.loads(path.read_bytes())), sw.paths(sw.register_model(Other(1.0, Table(2.0)))))
+held = pickle.loads(path.read_bytes())
+print(sw.paths(held), sw.paths(sw.register_model(Other(1.0, Table(2.0)))))
 """
     assert run_script(tmp_path, OPAQUE, loading) == "['x'] ['x', 'table.level']\n"

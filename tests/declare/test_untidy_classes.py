@@ -1,4 +1,4 @@
-"""Values that live in odd places, attributes that are no parameters, and classes with only slots."""
+"""Values that live in odd places, attributes that are no parameters, and slotted classes."""
 
 import copy
 import dataclasses
@@ -81,17 +81,17 @@ def test_type_arguments_do_not_split_structures(declare):
     assert structure(Box[float](1.0)) == structure(Box(1.0))
 
 
+@pytest.mark.skipif(sys.version_info < (3, 13), reason="copy.replace is new in 3.13")
 def test_copy_replace_is_replace():
     @sw.dataclass
     class Own:
         x: float
         cache: object = sw.field(transient=True, default=None)
 
-    replace = copy.replace if sys.version_info >= (3, 13) else Own.__replace__
     own = Own(1.0, cache="stale")
     own.note = "kept"
-    assert vars(replace(own, x=2.0)) == vars(own.replace(x=2.0))
-    assert replace(own, x=2.0).cache is None
+    assert vars(copy.replace(own, x=2.0)) == vars(own.replace(x=2.0))
+    assert copy.replace(own, x=2.0).cache is None
 
 
 @dataclasses.dataclass(slots=True)

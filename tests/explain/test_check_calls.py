@@ -61,6 +61,7 @@ def cosmology():
 
 
 @adds_attributes
+@pytest.mark.filterwarnings("ignore:fn never reads h")
 @pytest.mark.parametrize("is_filled", [False, True])
 def test_a_stale_cache_is_proved_and_the_tree_is_left_as_it_was(is_filled):
     model = cosmology()

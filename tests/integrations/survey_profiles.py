@@ -18,7 +18,7 @@ import sapwood as sw
 def profile_classes():
     for module in ("lp", "mp", "lmp", "lp_linear"):
         for name, cls in vars(getattr(ag, module)).items():
-            if inspect.isclass(cls):
+            if inspect.isclass(cls) and name != "MGEDecomposer":  # That one is a tool.
                 yield f"{module}.{name}", cls
 
 

@@ -102,6 +102,7 @@ def test_a_warning_that_is_an_error_is_raised_each_time():
             leaves(model)
 
 
+@pytest.mark.filterwarnings("ignore:Model.weights holds a set")
 @pytest.mark.parametrize(
     "table", [lambda p: {p: 2.0}, lambda p: {p: 2}, lambda p: [{(p, 1): 2.0}], lambda p: {p}]
 )

@@ -89,6 +89,25 @@ def test_references_to_public_functions_and_what_they_return(folder):
     assert "[0]   traced  float32[] weak = 1.0  leaf" in str(description)
 
 
+@releases
+@pytest.mark.parametrize(
+    ("name", "expression"),
+    [
+        ("derived", "stored[0]"),
+        ("derived", "stored[1].unflatten([4.0])"),
+        ("derived-by-value", "stored"),
+    ],
+)
+def test_derived_attributes_and_factories_in_a_fresh_process(folder, tmp_path, name, expression):
+    source = f"""
+        import pickle, sys, jax
+        stored = pickle.load(open(sys.argv[1], "rb"))
+        line = {expression}
+        print(jax.tree.leaves(line), line.sigma, line.memo, jax.grad(lambda m: m.sigma)(line).fwhm)
+    """
+    assert run_script(tmp_path, source, folder / f"{name}.pickle") == "[4.0] 2.0 {} 0.5\n"
+
+
 def test_every_stable_name_is_in_a_stored_file():
     texts = {
         argument

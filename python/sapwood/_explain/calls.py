@@ -27,6 +27,9 @@ _MOST_TRIED = 40
 _Change = Callable[[dict[int, Any]], object]
 """Edits a copy of the tree. It is given the copy of each node, by the original's id."""
 
+_Suspect = tuple[str, Callable[[], Any]]
+"""An explanation, and a function that makes a copy of the tree in which only that has changed."""
+
 
 def _own(leaf: Any) -> Any:
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
@@ -117,13 +120,13 @@ class Calls:
                 self.expected.widen(rebuilt, self.on_rebuilt(self.root.value, moved), True)
 
     def blame(
-        self, suspects: Iterator[tuple[str, Callable[[], Any]]], difference: str, otherwise: str
+        self, suspects: Iterator[_Suspect], difference: str, otherwise: str, epsilon: float = 0.0
     ) -> Iterator[str]:
-        """Each suspect has its explanation, and makes a copy in which only it has changed."""
+        """Explain the difference by each suspect that causes one, or else by `otherwise`."""
         is_located = False
         for (explanation, make_copy), _ in zip(suspects, range(_MOST_TRIED), strict=False):
             with contextlib.suppress(Exception):
-                if self.expected.difference(Result(self.fn(make_copy()))):
+                if self.expected.difference(Result(self.fn(make_copy())), epsilon):
                     is_located = True
                     yield f"{explanation} fn gives {difference}."
         if not is_located:
@@ -131,7 +134,7 @@ class Calls:
                 otherwise or "It may rely on the identity of a part, which a rebuild changes."
             )
 
-    def rebuild_suspects(self) -> Iterator[tuple[str, Callable[[], Any]]]:
+    def rebuild_suspects(self) -> Iterator[_Suspect]:
         for cursor in self.root.walk():
             at = id(cursor.value)
             if cursor.is_unsorted_dict:
@@ -185,7 +188,11 @@ class Calls:
                 "It may need more digits than float32 has: set jax_enable_x64. Or it may test the "
                 "type of a value, which is a tracer there."
             )
-            yield from self.blame(self.rounding_suspects(), f"{difference} under jit", otherwise)
+            suspects, epsilon = (
+                self.rounding_suspects(),
+                leaves.epsilon(jax.numpy.result_type(float)),
+            )
+            yield from self.blame(suspects, f"{difference} under jit", otherwise, epsilon)
         matters = _compat.inputs_that_matter(traced.jaxpr.jaxpr)
         pairs = zip(self.leaves, matters, strict=True)
         if unread := [p.label for p, read in pairs if not read and leaves.is_inexact(p.value)]:
@@ -195,7 +202,7 @@ class Calls:
                 "make it static, or name it in Parameters(fixed=...)."
             )
 
-    def rounding_suspects(self) -> Iterator[tuple[str, Callable[[], Any]]]:
+    def rounding_suspects(self) -> Iterator[_Suspect]:
         losses = {leaf: loss for leaf in self.leaves if (loss := _loss_by_rounding(leaf))}
         for leaf in sorted(losses, key=losses.__getitem__, reverse=True):
             values = [_own(_as_jax_holds(p.value) if p is leaf else p.value) for p in self.leaves]

@@ -39,8 +39,11 @@ class Result:
                 moved = _largest(after.arrays[path] - before.arrays[path])
                 self.scales[path] = max(self.scales[path], moved)
 
-    def difference(self, other: "Result") -> str | None:
-        """The first entry that differs, as in "2.0 instead of 3.0"."""
+    def difference(self, other: "Result", epsilon: float = 0.0) -> str | None:
+        """The first entry that differs, as in "2.0 instead of 3.0".
+
+        `epsilon` is that of the inputs, if they were coarser than the result shows.
+        """
         if self.arrays.keys() != other.arrays.keys():
             return "a result of another structure"
         for path, expected in self.arrays.items():
@@ -49,7 +52,7 @@ class Result:
                 return f"the shape {actual.shape} instead of {expected.shape}{where}"
             if leaves.is_inexact(expected) or leaves.is_inexact(actual):
                 dtypes = (x.dtype for x in (expected, actual) if leaves.is_inexact(x))
-                tolerance = max(map(leaves.epsilon, dtypes)) ** 0.5
+                tolerance = max(epsilon, *map(leaves.epsilon, dtypes)) ** 0.5
                 pair = expected.astype(complex), actual.astype(complex)
                 same = np.isclose(*pair, tolerance, tolerance * self.scales[path], True)
             else:

@@ -87,7 +87,8 @@ def advice(obj: object, names: list[str]) -> str:
     cls, rules = type(obj), classes.rules_of(type(obj))
     full = [attribute(cls, name) for name in names]
     shown = repr(full[0] if len(full) == 1 else full)
-    fix = f"pass derived={shown} or derived=True to register_model"
+    is_all = not rules.derives_all and constructor_of(cls).settable.isdisjoint(names)
+    fix = f"pass derived={shown}{' or derived=True' * is_all} to register_model"
     if constructor_of(cls).unstored(rules.kept(obj)):
         fix = (
             f"pass transient={{{full[0]!r}: factory}} to register_model for a cache; derived= "
