@@ -85,6 +85,22 @@ def test_optax_freezes_by_path(line, freeze):
     assert_close([fitted.slope, fitted.offset], [3, 1])
 
 
+def test_the_manuals_optax_recipe_takes_a_callable_model():
+    @sw.dataclass
+    class Ramp:
+        slope: float
+        offset: float
+
+        def __call__(self, x):
+            return self.slope * x + self.offset
+
+    ramp = Ramp(jnp.array(1.0), jnp.array(1.0))
+    labels = sw.annotate(ramp, {"offset": "frozen"}, "train")
+    rules = {"train": optax.sgd(5e-4), "frozen": optax.set_to_zero()}
+    fitted = descend(optax.multi_transform(rules, lambda _: labels), ramp, log_density)
+    assert_close([fitted.slope, fitted.offset], [3, 1])
+
+
 def descend(optimizer, start, objective):
     def step(carry, _):
         model, state = carry

@@ -15,17 +15,30 @@ import numpy as np
 import sapwood as sw
 
 
+def parameters_of(cls):
+    """Those of the nearest constructor that does more than pass its arguments on."""
+    signatures = (inspect.signature(base).parameters for base in cls.__mro__)
+    return next(each for each in signatures if list(each) != ["args", "kwargs"])
+
+
+def needs_data(cls):
+    """A few classes take a map or another profile, for which there is no default."""
+    parameters = parameters_of(cls)
+    required = {name for name, each in parameters.items() if each.default is each.empty}
+    return bool(required - {"args", "kwargs", *arguments(cls, 1.0)})
+
+
 def profile_classes():
     for module in ("lp", "mp", "lmp", "lp_linear"):
         for name, cls in vars(getattr(ag, module)).items():
-            if inspect.isclass(cls) and name != "MGEDecomposer":  # That one is a tool.
+            if inspect.isclass(cls) and not needs_data(cls):
                 yield f"{module}.{name}", cls
 
 
 def arguments(cls, scale):
     """The defaults, with each float moved, and an int for each argument that has no default."""
     given = {}
-    for name, parameter in inspect.signature(cls).parameters.items():
+    for name, parameter in parameters_of(cls).items():
         default = parameter.default
         if isinstance(default, float):
             given[name] = (default or 0.1) * scale
@@ -47,16 +60,16 @@ def numbers(value):
 
 def is_right(cls, profile):
     parameters, changed = sw.Parameters(profile), arguments(cls, 0.9)
-    names = inspect.signature(cls).parameters
+    names = parameters_of(cls)
     if any(path.split(".")[0].split("[")[0].lstrip("_") not in names for path in parameters.names):
         return False
     stored = {name if name in vars(profile) else f"_{name}": changed[name] for name in changed}
     if not stored.keys() <= vars(profile).keys():
         return False
-    actual, expected = (
-        parameters.unravel(parameters.ravel(sw.update(profile, stored))),
-        cls(**changed),
-    )
+    # An optional argument that the constructor has filled in counts as given.
+    filled = {name: vars(profile).get(name) for name in names if names[name].default is None}
+    actual = parameters.unravel(parameters.ravel(sw.update(profile, stored)))
+    expected = cls(**changed, **filled)
     return all(
         np.allclose(numbers(getattr(actual, name)), numbers(value), rtol=1e-9, equal_nan=True)
         for name, value in vars(expected).items()

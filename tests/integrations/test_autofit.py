@@ -1,4 +1,6 @@
+import collections
 import copy
+import json
 import pickle
 
 import autofit as af
@@ -11,6 +13,7 @@ import pytest
 from autofit.non_linear.fitness import Fitness
 from pages import run_page
 from support import (
+    TESTS,
     assert_close,
     counting,
     leaves,
@@ -18,6 +21,7 @@ from support import (
     run_script,
     structure,
     through_jit,
+    warnings_of,
     watched,
 )
 
@@ -208,3 +212,53 @@ def test_a_users_adapter_outranks_the_built_in_one(tmp_path):
         sw.register_model(af.Model(af.ex.Gaussian))
     """
     assert "asked" in run_script(tmp_path, source)
+
+
+def verdicts(tmp_path, derived):
+    source = (TESTS / "integrations" / "survey_profiles.py").read_text()
+    by_profile = json.loads(run_script(tmp_path, source, derived).splitlines()[-1])
+    assert len(by_profile) >= 124
+    return collections.Counter(by_profile.values())
+
+
+def test_all_but_four_of_autogalaxys_profiles_are_right_or_warned_of(tmp_path):
+    counts = verdicts(tmp_path, derived=False)
+    assert counts.keys() <= {"right", "warned", "wrong"}
+    assert counts["wrong"] <= 4
+
+
+def test_with_derived_true_they_are_right_or_refused_by_name(tmp_path):
+    counts = verdicts(tmp_path, derived=True)
+    assert counts.keys() <= {"right", "refused"}
+    assert counts["refused"] <= 6
+
+
+def disc_model():
+    class Disc:
+        def __init__(self, radius=1.0, height=2.0):
+            self.radius, self.height, self.area = radius, height, 3 * radius**2
+
+    return af.Model(Disc, radius=free(), height=5.0)
+
+
+def test_derived_attributes_of_a_model():
+    disc = sw.register_model(disc_model(), derived=True).instance_from_vector([2.0])
+    assert sw.paths(disc) == ["radius"]
+    assert jax.grad(lambda d: d.area)(disc).radius == 12
+    assert sw.Parameters(disc).unravel([1.0]).area == 3
+
+
+def test_a_search_hears_no_warning_but_sapwoods_own_tools_do():
+    disc = sw.register_model(disc_model()).instance_from_vector([2.0])
+    assert warnings_of(lambda: through_jit(disc)) == []
+    assert "see derived=" in str(sw.describe(disc))
+    [warning] = warnings_of(lambda: sw.Parameters(disc))
+    assert "Disc stores area" in warning
+    with pytest.raises(sw.CheckError, match="area"):
+        sw.check(disc)
+
+
+def test_an_instance_from_path_arguments_is_marked():
+    model = peak()
+    instance = model.instance_from_path_arguments({("width",): 1.5})
+    assert structure(instance) == structure(at(model))

@@ -8,14 +8,13 @@ import contextlib
 import functools
 import importlib
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 
 from sapwood._declare.marking import mark
-from sapwood._errors import SapwoodWarning
+from sapwood._errors import warn
 from sapwood._rules import adapters, classes
 
 _THEIR_REGISTRIES = {
@@ -88,13 +87,11 @@ class AutofitAdapter(adapters.Adapter):
         }
         if late:
             self.warned |= late
-            warnings.warn(
+            warn(
                 f"autofit or autoarray has already registered "
                 f"{', '.join(sorted(cls.__name__ for cls in late))} with JAX, and that cannot be "
                 "undone. Their registration can lose gradients. Call sapwood.register_model(model) "
-                "before you create a Fitness, start a search or run a JAX analysis.",
-                SapwoodWarning,
-                stacklevel=6,
+                "before you create a Fitness, start a search or run a JAX analysis."
             )
 
     def watch_instances(self) -> None:
