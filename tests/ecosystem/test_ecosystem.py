@@ -94,10 +94,11 @@ def test_the_manuals_optax_recipe_takes_a_callable_model():
         def __call__(self, x):
             return self.slope * x + self.offset
 
+    closeness = lambda ramp: -0.5 * jnp.sum(((ramp(X) - Y) / 0.1) ** 2)
     ramp = Ramp(jnp.array(1.0), jnp.array(1.0))
     labels = sw.annotate(ramp, {"offset": "frozen"}, "train")
     rules = {"train": optax.sgd(5e-4), "frozen": optax.set_to_zero()}
-    fitted = descend(optax.multi_transform(rules, lambda _: labels), ramp, log_density)
+    fitted = descend(optax.multi_transform(rules, lambda _: labels), ramp, closeness)
     assert_close([fitted.slope, fitted.offset], [3, 1])
 
 
