@@ -85,3 +85,15 @@ def test_a_slotted_attrs_class(declare):
     assert jax.grad(lambda sky: sky.level**sky.order)(Sky(2.0, 3)).level == 12
     assert structure(Sky(2.0, 3)) != structure(Sky(2.0, 4))
     assert sw.update(Sky(2.0, 3), {"level": 1.0}) == Sky(1.0, 3)
+
+
+def test_a_table_that_is_computed_from_the_parameters():
+    class Grid:
+        def __init__(self, step):
+            self.step, self.table = step, pd.DataFrame({"x": step * np.arange(3)})
+
+    with pytest.warns(sw.SapwoodWarning, match="Grid stores table"):
+        grid = sw.register_model(Grid(2.0))
+    with raises(sw.CheckError, "computes table"):
+        sw.check(grid)
+    assert sw.update(sw.register_model(grid, derived=True), {"step": 3.0}).table.x[1] == 3

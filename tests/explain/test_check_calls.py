@@ -34,7 +34,7 @@ def test_a_computed_attribute_is_an_error_and_a_constant_a_warning():
 def test_it_proves_what_the_signature_cannot_tell():
     class Halo:
         def __init__(self, mass, redshift=0.5):
-            self.mass, self.radius = mass, mass / (1 + redshift)
+            self.mass, self.radius = mass, np.cbrt(mass) / (1 + redshift)
 
     with raises(sw.CheckError, "computes radius"):
         sw.check(sw.register_model(Halo(2.0)))
@@ -43,7 +43,7 @@ def test_it_proves_what_the_signature_cannot_tell():
 def test_a_random_start_is_not_taken_for_computed():
     class Layer:
         def __init__(self, scale, size=3):
-            self.scale, self.weights = scale, scale * np.random.default_rng().normal(size=size)
+            self.scale, self.weights = scale, np.random.default_rng().normal(0, scale, size)
 
     assert warnings_of(lambda: sw.check(sw.register_model(Layer(2.0)))) == []
 

@@ -1,6 +1,7 @@
 """What a transform would get silently wrong is warned of, and ordinary classes hear nothing."""
 
 import dataclasses
+import functools
 import warnings
 
 import jax
@@ -13,7 +14,7 @@ import sapwood as sw
 
 
 def class_with(signature, body, base=object):
-    scope = {"Base": base, "np": np, "scipy": scipy, "__name__": __name__}
+    scope = {"Base": base, "np": np, "scipy": scipy, "functools": functools, "__name__": __name__}
     lines = "".join(f"\n        {line}" for line in body.splitlines())
     exec(f"class Model(Base):\n    def __init__(self, {signature}):{lines}", scope)
     return scope["Model"]
@@ -34,6 +35,11 @@ class Sersic:
         ("x, **kwargs", "super().__init__(x, index=1.0, **kwargs)", "index"),
         ("x", "self.x, self.f = x, lambda: x", "f"),
         ("x", "self.x, self.f = x, scipy.interpolate.CubicSpline([0, 1], [0, x])", "f"),
+        ("x", "k = 1 / x\nself.x, self.f = x, lambda t: k * t", "f"),
+        ("x", "self.x, self.f = x, functools.partial(np.add, 2 * x)", "f"),
+        ("x, zero=25.0", "self.x, self.flux = x, 10 ** (zero - x)", "flux"),
+        ("x, y=1.0", "self.x = float(x)\nself.width, self.scale = y, self.x", "scale"),
+        ("x, y=1.0", "super().__init__(x, index=x * y)", "index"),
         ("x, z=1.0", "self.x, self._cache = x + z, {'k': 1.0}", "_cache"),
     ],
 )
@@ -143,3 +149,17 @@ def test_parameters_warns_of_a_shared_part_unless_it_is_tied_or_fixed():
     assert "tied={'b.k': 'a[0]'}" in message
     assert sw.Parameters(model, tied={"b.k": "a[0]"}).names == ["a[0].z"]
     assert sw.Parameters(model, fixed="**.z").size == 0
+
+
+def test_a_shared_dict_of_numbers_is_a_shared_part():
+    numbers = {"z": 0.5}
+    model = class_with("a, b", "self.a, self.b = a, b")(Bag(p=numbers), Bag(p=numbers))
+    [message] = warnings_of(lambda: sw.Parameters(sw.register_model(model)))
+    assert "tied={'b.p': 'a.p'}" in message
+
+
+def test_derived_true_warns_of_a_computed_int_that_is_the_only_other_attribute():
+    model = class_with("x", "self.x, self.n = x, int(10 * x)")(2.0)
+    [message] = warnings_of(lambda: sw.register_model(model, derived=True))
+    assert "derived='Model.n'" in message
+    assert sw.update(sw.register_model(model, derived="Model.n"), {"x": 3.0}).n == 30

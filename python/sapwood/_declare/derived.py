@@ -50,7 +50,7 @@ def names_to_study(obj: object, rules: ClassRules) -> list[str]:
     stored = introspection.stored_attributes(obj)
     names = [name for name in stored if name in rules.derived]
     if rules.derives_all and not adapters.is_container_class(type(obj)):
-        names += [n for n in _open_names(obj, rules) if not _is_setting(rules, n, stored[n])]
+        names += _open_names(obj, rules)
     return names
 
 
@@ -80,7 +80,18 @@ _OUT_OF_STEP = (
 
 def study(obj: object, rules: ClassRules) -> frozenset[str]:
     """Prove the replay on a real instance, and return the attributes that it computes."""
-    cls, names = type(obj), names_to_study(obj, rules)
+    kept, names = rules.kept(obj), names_to_study(obj, rules)
+    names = [n for n in names if n not in kept or not _is_setting(rules, n, kept[n])]
+    try:
+        return _prove(obj, rules, names)
+    except DeclarationError:
+        if names:
+            raise
+        return frozenset()  # The replay was only to tell whether a setting is computed.
+
+
+def _prove(obj: object, rules: ClassRules, names: list[str]) -> frozenset[str]:
+    cls = type(obj)
     constructor, kept = constructor_of(cls), rules.kept(obj)
     available = {name: factory() for name, factory in rules.told.factories.items()} | kept
     if missing := [each.name for each in constructor.unstored(available)]:

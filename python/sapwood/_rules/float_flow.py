@@ -7,6 +7,7 @@ or put one in it.
 
 import dis
 import types
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 _JUMPS = frozenset(dis.hasjrel)
@@ -40,8 +41,8 @@ def _either(first: list[_Value], second: list[_Value]) -> list[_Value]:
 class Flow:
     """One pass over a constructor. What it does not understand gives a value without floats."""
 
-    def __init__(self, init: types.FunctionType, floats: set[str]) -> None:
-        self.attributes: set[str] = set()
+    def __init__(self, init: types.FunctionType, floats: set[str], attributes: Iterable[str] = ()):
+        self.attributes = set(attributes)
         self.handovers: list[Handover] = []
         self._floats, self._self = set(floats), init.__code__.co_varnames[:1]
         self._stack: list[_Value] = []

@@ -11,7 +11,7 @@ import re
 import sys
 import types
 import typing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from sapwood._rules.float_flow import Flow, Handover
@@ -113,19 +113,35 @@ def _holds_floats(default: object) -> bool:
     return isinstance(default, float | complex)
 
 
-def _float_parameters(init: types.FunctionType, handovers: list[Handover]) -> set[str]:
-    """The parameters that are annotated or defaulted as floats, or get one from a subclass."""
+def _float_parameters(init: types.FunctionType) -> set[str]:
+    """The parameters that are annotated or defaulted as floats."""
     positional = init.__code__.co_varnames[1 : init.__code__.co_argcount]
     defaults = dict(zip(reversed(positional), reversed(init.__defaults__ or ()), strict=False))
     defaults |= init.__kwdefaults__ or {}
     floats = {name for name, default in defaults.items() if _holds_floats(default)}
-    floats |= {
+    return floats | {
         n for n, hint in annotations_of(init).items() if _names_floats(hint, init.__globals__)
     }
-    for handover in handovers:
-        floats |= handover.keywords
-        floats |= {name for index, name in enumerate(positional) if index in handover.positions}
-    return floats
+
+
+def flows(
+    cls: type, chosen: Callable[[types.FunctionType], Iterable[str]], attributes: Iterable[str] = ()
+) -> Iterator[tuple[set[str], Flow]]:
+    """Follow each constructor's chosen parameters, and those that a subclass fills from its own."""
+    by_name: list[Handover] = []
+    by_super: list[Handover] = []
+    for base, init in constructors(cls):
+        followed = set(chosen(init))
+        positional = init.__code__.co_varnames[1 : init.__code__.co_argcount]
+        for handover in by_super + [each for each in by_name if each.base == base.__name__]:
+            followed |= handover.keywords
+            followed |= {name for n, name in enumerate(positional) if n in handover.positions}
+        flow = Flow(init, followed, attributes)
+        for each in flow.handovers:  # A base may have been imported under another name.
+            named = init.__globals__.get(each.base or "")
+            by_name.append(each._replace(base=named.__name__) if isinstance(named, type) else each)
+        by_super = [each for each in flow.handovers if each.base is None]
+        yield followed, flow
 
 
 def class_annotations(cls: type) -> Iterator[tuple[str, object, dict[str, Any]]]:
@@ -138,14 +154,6 @@ def class_annotations(cls: type) -> Iterator[tuple[str, object, dict[str, Any]]]
 def float_attributes(cls: type) -> frozenset[str]:
     """The attributes that are meant to be floats, so that an int given for one is a parameter."""
     attributes = {n for n, hint, scope in class_annotations(cls) if _names_floats(hint, scope)}
-    by_name: list[Handover] = []
-    by_super: list[Handover] = []
-    for base, init in constructors(cls):
-        floats = _float_parameters(init, by_super + [h for h in by_name if h.base == base.__name__])
-        flow = Flow(init, floats)
-        for each in flow.handovers:  # A base may have been imported under another name.
-            named = init.__globals__.get(each.base or "")
-            by_name.append(each._replace(base=named.__name__) if isinstance(named, type) else each)
-        by_super = [each for each in flow.handovers if each.base is None]
+    for floats, flow in flows(cls, _float_parameters):
         attributes |= floats | {f"_{name}" for name in floats} | flow.attributes
     return frozenset(attributes)

@@ -4,6 +4,7 @@
 This is the only place where sapwood calls a constructor. A rebuild never does.
 """
 
+import functools
 import itertools
 import traceback
 import types
@@ -14,7 +15,7 @@ import jax
 import numpy as np
 
 from sapwood import _compat
-from sapwood._rules import classes, contents, introspection, leaves, meanings, suspects
+from sapwood._rules import classes, contents, introspection, leaves, libraries, meanings, suspects
 from sapwood._rules.constructors import constructor_of
 
 _DEEPEST_COMPARED = 8
@@ -146,6 +147,10 @@ def agrees(held: Any, made: Any, depth: int = 0) -> bool:
         pairs = zip(*captured, strict=False)
         numbers = (pair for pair in pairs if leaves.is_numeric(pair[0]))
         return held.__code__ is made.__code__ and all(agrees(*pair) for pair in numbers)
+    if issubclass(cls, functools.partial):
+        return agrees([*held.args, held.keywords], [*made.args, made.keywords], depth)
+    if (fingerprint := libraries.fingerprint(held)) is not None:
+        return fingerprint == libraries.fingerprint(made)
     if introspection.is_library_class(cls):
         return True
     before, after = map(introspection.stored_attributes, (held, made))

@@ -6,12 +6,24 @@ path. A backend calls `first_sight` once for each way in which a class's instanc
 `look_at_value` is called only for a value that `scanning` has marked as suspect.
 """
 
-from collections.abc import Collection, Iterator
+import functools
+import types
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from sapwood._errors import StructureError, listing, modules_on_stack, type_name, warn
-from sapwood._rules import classes, closures, contents, leaves, libraries, meanings, roles, split
-from sapwood._rules.constructors import constructor_of
+from sapwood._rules import (
+    classes,
+    closures,
+    contents,
+    float_hints,
+    leaves,
+    libraries,
+    meanings,
+    roles,
+    split,
+)
+from sapwood._rules.constructors import Constructor, constructor_of
 from sapwood._steps import attribute, step_for_key
 
 _WAYS_INTO_JAX = (
@@ -38,13 +50,23 @@ def is_empty(value: object) -> bool:
     return value is None or ((contents.is_container(value) or type(value) is set) and not value)
 
 
-def _freezes(value: object, arguments: Collection[Any]) -> bool:
+def _freezes(value: object, arguments: Collection[Any], constructor: Constructor) -> bool:
     """Whether a static value is a function of the arguments as they were: a closure or a spline."""
     if libraries.package_of(type(value)) == "scipy":
         return True
+    captured = list(contents.captured_by(value))
+    if isinstance(value, types.FunctionType) and value.__code__ in constructor.codes:
+        return any(map(leaves.is_inexact, captured))  # The constructor made it, with its locals.
+    if isinstance(value, functools.partial) and any(map(leaves.is_inexact, captured)):
+        return True
     numbers = {id(x) for x in contents.everything_below(list(arguments)) if type(x) is not int}
-    captured = closures.reachable(contents.captured_by(value))
-    return any(leaves.is_numeric(each) and id(each) in numbers for each in captured)
+    return any(leaves.is_numeric(x) and id(x) in numbers for x in closures.reachable(captured))
+
+
+def _computed_by_arithmetic(cls: type, sources: Mapping[str, Any]) -> set[str]:
+    """The attributes that the constructors visibly compute from these stored arguments."""
+    flows = float_hints.flows(cls, lambda _: sources, sources.values())
+    return {name for _, flow in flows for name in flow.attributes}
 
 
 def not_parameters(obj: object) -> list[str]:
@@ -65,7 +87,11 @@ def not_parameters(obj: object) -> list[str]:
 
     def is_suspect(name: str) -> bool:
         if name not in traced:
-            return _freezes(kept[name], arguments)
+            # A table that no file or other table can have given was made of the numbers.
+            is_table = libraries.fingerprint(kept[name]) is not None
+            if is_table and not constructor.unstored(kept) and len(arguments) == len(given):
+                return True
+            return _freezes(kept[name], arguments, constructor)
         # A dataclass splits alike whatever it holds, so we would not see this cache being filled.
         is_unfilled = is_dataclass and is_empty(kept[name]) and constructor.looks_like_cache(name)
         return is_unfilled or holds_numbers(kept[name])
@@ -74,12 +100,12 @@ def not_parameters(obj: object) -> list[str]:
     knows_parameters = holds_numbers(arguments) and (
         is_dataclass or not any(map(constructor.may_be_numeric, constructor.unstored(kept)))
     )
-    return [
-        name
-        for name in others
-        if knows_parameters or (len(traced) > 1 and constructor.looks_like_cache(name))
-        if is_suspect(name)
-    ]
+    if not knows_parameters:
+        sources = {p: name for p, name in constructor.sources(kept).items() if name in traced}
+        computed = _computed_by_arithmetic(cls, sources)
+        caches = {name for name in others if len(traced) > 1 and constructor.looks_like_cache(name)}
+        others = [name for name in others if name in computed | caches]
+    return list(filter(is_suspect, others))
 
 
 def advice(obj: object, names: list[str]) -> str:
@@ -91,8 +117,8 @@ def advice(obj: object, names: list[str]) -> str:
     fix = f"pass derived={shown}{' or derived=True' * is_all} to register_model"
     if constructor_of(cls).unstored(rules.kept(obj)):
         fix = (
-            f"pass transient={{{full[0]!r}: factory}} to register_model for a cache; derived= "
-            "needs each argument to be stored under its own name"
+            f"store each argument under its own name and pass derived={shown} to register_model, "
+            f"or for a cache transient={{{full[0]!r}: factory}}"
         )
     decisions = split.decide_all(obj)
     option = "dynamic" if all(decisions[name].is_traced for name in names) else "static"
@@ -176,7 +202,8 @@ def look_at_value(owner: object, name: object, value: object) -> None:
 def is_shareable(value: object) -> bool:
     """Whether the value is a part whose identity may matter. A frozen one is just its numbers."""
     params = getattr(value, "__dataclass_params__", None)
-    return type(value) in classes.registered and not (params and params.frozen)
+    is_open_part = type(value) in classes.registered and not (params and params.frozen)
+    return is_open_part or isinstance(value, dict | list)
 
 
 def _warn_of_shared_parts(obj: object) -> None:
@@ -193,7 +220,7 @@ def _warn_of_shared_parts(obj: object) -> None:
             ]
         elif is_shareable(value) and value is not obj and _holds_parameters(value):
             _warn_once(
-                value,
+                value if type(value) in classes.registered else obj,
                 "shared",
                 None,
                 f"One {type_name(value)} is both {first_met[id(value)][1]} and {path}. JAX makes "
