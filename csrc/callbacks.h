@@ -19,7 +19,7 @@ struct Callbacks {
   nb::handle empty;   // This is `numpy.empty`.
   nb::handle flatten_one_level;
   PyTypeObject* ndarray = nullptr;
-  getbufferproc ndarray_get_buffer = nullptr;
+  Py_ssize_t ndarray_weak_offset = 0;
   int max_depth = 0;
 
   template <typename... Args>

@@ -25,7 +25,7 @@ void configure(nb::object module) {
   callbacks.empty = keep("empty");
   callbacks.flatten_one_level = keep("flatten_one_level");
   callbacks.ndarray = reinterpret_cast<PyTypeObject*>(keep("ndarray").ptr());
-  callbacks.ndarray_get_buffer = callbacks.ndarray->tp_as_buffer->bf_getbuffer;
+  callbacks.ndarray_weak_offset = callbacks.ndarray->tp_weaklistoffset;
   callbacks.max_depth = nb::cast<int>(module.attr("MAX_DEPTH"));
   callbacks.module = module.release();
 }

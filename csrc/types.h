@@ -26,11 +26,11 @@ void set_node_class(PyTypeObject* type, NodeClass* node_class);
 inline bool has_instance_dict(PyTypeObject* type) { return type->tp_dictoffset != 0; }
 
 // Whether the value's class derives from NumPy's array, as one with a unit or a mask does. Such a
-// class inherits the array's buffer function, which is quicker to test than its bases.
+// class inherits the offset of the array's weak references, so one comparison rules out the rest.
 NB_INLINE bool is_array_subclass(PyObject* value) {
   PyTypeObject* type = Py_TYPE(value);
-  return type->tp_as_buffer && type->tp_as_buffer->bf_getbuffer == callbacks.ndarray_get_buffer &&
-         type != callbacks.ndarray;
+  return NB_UNLIKELY(type->tp_weaklistoffset == callbacks.ndarray_weak_offset) &&
+         type != callbacks.ndarray && PyType_IsSubtype(type, callbacks.ndarray);
 }
 
 // The `Holds` bits of a value and its containers.
