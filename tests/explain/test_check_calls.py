@@ -40,6 +40,15 @@ def test_it_proves_what_the_signature_cannot_tell():
         sw.check(sw.register_model(Halo(2.0)))
 
 
+def test_it_guesses_a_constant_beside_an_argument_that_is_stored_under_another_name():
+    class Shapelet:
+        def __init__(self, beta, phi=0.0):
+            self.beta, self.angle, self.intensity = beta, phi, 1.0
+
+    [message] = warnings_of(lambda: sw.check(sw.register_model(Shapelet(2.0))))
+    assert "Shapelet stores intensity besides" in message
+
+
 def test_a_random_start_is_not_taken_for_computed():
     class Layer:
         def __init__(self, scale, size=3):

@@ -18,6 +18,22 @@ class Findings(NamedTuple):
     empty_caches: dict[str, Any]  # These of the guessed start empty, and have this value then.
 
 
+def _constants(cls: type, kept: dict[Any, Any], made: dict[Any, Any]) -> list[str]:
+    """The numbers that no argument moves, where some arguments are not stored under their names."""
+    constructor, rules = constructor_of(cls), classes.rules_of(cls)
+    unstored = filter(constructor.may_be_numeric, constructor.unstored(kept))
+    defaults = {parameter.name: parameter.default for parameter in unstored}
+    if not defaults or not all(map(suspects.holds_numbers, defaults.values())):
+        return []
+    moved = replay.rehearse(cls, replay.nudged(kept | defaults))
+    return [
+        name
+        for name in made.keys() & moved.keys() & kept.keys()
+        if rules.is_open(name) and suspects.holds_numbers(made[name])
+        if replay.agrees(made[name], moved[name]) and name not in constructor.given(kept)
+    ]
+
+
 def examine(obj: object) -> Findings:
     cls, rules = type(obj), classes.rules_of(type(obj))
     kept, guessed = rules.kept(obj), suspects.not_parameters(obj)
@@ -40,6 +56,7 @@ def examine(obj: object) -> Findings:
             if replay.agrees(made[name], again[name])  # A random start is a parameter of its own.
             if not replay.agrees(made[name], moved[name])
         ]
+        guessed += [name for name in _constants(cls, kept, made) if decisions[name].is_traced]
     # An int or a string that is computed is often a size, and meant to stay as it is.
     computed = [n for n in follows if decisions[n].is_traced or not isinstance(kept[n], int | str)]
     guessed = [name for name in others if name in {*guessed, *follows} - {*computed}]
