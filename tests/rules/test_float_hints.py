@@ -107,7 +107,7 @@ def test_aliases():
 
 
 def test_an_annotation_that_cannot_be_evaluated():
-    hint = "np.missing[1 / 0]" if sys.version_info >= (3, 14) else '"np.missing[1 / 0]"'
+    hint = "np.missing[Unknown]" if sys.version_info >= (3, 14) else '"np.missing[Unknown]"'
     source = f"""
 class Model:
     other: {hint}
