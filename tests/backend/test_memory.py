@@ -161,6 +161,7 @@ def test_an_instance_is_no_larger_than_its_standard_twin(slots):
         cls = decorate(
             type("Node", (), {"__annotations__": dict.fromkeys("abcde")}), frozen=True, slots=slots
         )
+        use(cls(1.0, 2.0, 3.0, 4.0, 5.0))  # The first use of a class may grow a global table.
         tracemalloc.start()
         kept = [use(cls(1.0, 2.0, 3.0, 4.0, 5.0)) for _ in range(2000)]
         gc.collect()
