@@ -16,7 +16,7 @@ from sapwood._stable import stable
 
 
 def is_safe_to_keep(value: object) -> bool:
-    if _compat.current_trace() is None:
+    if not _compat.under_trace():
         return True
     # Any other kind of object, a closure for one, might hide a tracer.
     held = jax.tree.leaves(value)

@@ -54,6 +54,11 @@ def names_to_study(obj: object, rules: ClassRules) -> list[str]:
     return names
 
 
+def _with_fresh_transients(kept: dict[Any, Any], rules: ClassRules) -> dict[Any, Any]:
+    """An argument may be stored in a transient attribute, and its factory then stands for it."""
+    return {name: factory() for name, factory in rules.told.factories.items()} | kept
+
+
 def _converted(given: Mapping[Any, Any], made: Mapping[Any, Any], names: list[Any]) -> str | None:
     """What the constructor does to the first of these arguments that it does not just store."""
     for name in names:
@@ -93,7 +98,7 @@ def study(obj: object, rules: ClassRules) -> frozenset[str]:
 def _prove(obj: object, rules: ClassRules, names: list[str]) -> frozenset[str]:
     cls = type(obj)
     constructor, kept = constructor_of(cls), rules.kept(obj)
-    available = {name: factory() for name, factory in rules.told.factories.items()} | kept
+    available = _with_fresh_transients(kept, rules)
     if missing := [each.name for each in constructor.unstored(available)]:
         raise _refusal(
             obj,
@@ -137,14 +142,12 @@ def _warn_if_computed(cls: type, name: str, made: object, other: object, held: o
 def out_of_step(obj: object) -> str | None:
     """How a rebuild would change a derived attribute. `study` has seen only one instance."""
     rules = classes.rules_of(type(obj))
-    names = (
-        [name for name in introspection.stored_attributes(obj) if name in rules.derived]
-        if rules.derived
-        else []
-    )
+    if not rules.derived:
+        return None
+    names = [name for name in introspection.stored_attributes(obj) if name in rules.derived]
     if not names or _tracers_in(list((kept := rules.kept(obj)).values())):
         return None
-    available = {name: factory() for name, factory in rules.told.factories.items()} | kept
+    available = _with_fresh_transients(kept, rules)
     try:
         problem = _difference(obj, replay.rehearse(type(obj), available), names)
     except Exception as error:

@@ -81,7 +81,8 @@ def register_surveyed(cls: type, survey: Survey) -> Registration | None:
 
 def meet(owner: Any, name: Any, value: Any) -> int:
     """Deal with an attribute that holds a new class or something suspect, as `split.Meet` says."""
-    if scanning.scan(value) & Holds.UNREGISTERED:
+    holds = scanning.scan(value)
+    if holds & Holds.UNREGISTERED:
         with classes.lock:
             survey = Survey()
             survey.walk_attribute(owner, name, value)
@@ -91,7 +92,7 @@ def meet(owner: Any, name: Any, value: Any) -> int:
                 survey.from_library.update(survey.attributes)
             for cls in survey.attributes:
                 register_surveyed(cls, survey)
-    holds = scanning.scan(value)
+        holds = scanning.scan(value)
     if holds & Holds.SUSPECT:
         suspects.look_at_value(owner, name, value)
     return holds

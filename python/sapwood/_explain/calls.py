@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from sapwood import _compat, _steps
+from sapwood import _compat
 from sapwood._errors import first_line, listing, warn
 from sapwood._explain.results import Result
 from sapwood._paths.cursor import Cursor
@@ -29,10 +29,6 @@ _Change = Callable[[dict[int, Any]], object]
 
 _Suspect = tuple[str, Callable[[], Any]]
 """An explanation, and a function that makes a copy of the tree in which only that has changed."""
-
-
-def _own(leaf: Any) -> Any:
-    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 def _small_step(leaf: Any, number: int) -> Any:
@@ -82,7 +78,7 @@ class Calls:
             watch.undo()
 
     def on_rebuilt(self, tree: Any, moved: Mapping[int, Any] = {}) -> Result:
-        return Result(self.fn(jax.tree.map(lambda x: _own(moved.get(id(x), x)), tree)))
+        return Result(self.fn(jax.tree.map(lambda x: leaves.unshared(moved.get(id(x), x)), tree)))
 
     def changed(self, change: _Change) -> Any:
         copies: dict[int, Any] = {}
@@ -114,7 +110,7 @@ class Calls:
         """A result near zero, such as a perfect fit's, cannot be its own measure of rounding."""
         with contextlib.suppress(Exception):  # The function is free to reject other numbers.
             self.expected.widen(rebuilt, self.on_rebuilt(self.root.value, self.nudged))
-            if self.expected.has_zeros():
+            if self.expected.zeros:
                 nudge = replay.nudger(0.01)
                 moved = {id(value): nudge(value) for value in self.values}
                 self.expected.widen(rebuilt, self.on_rebuilt(self.root.value, moved), True)
@@ -146,7 +142,7 @@ class Calls:
             elif cursor.is_registered and not cursor.is_static:
                 rules = classes.rules_of(type(cursor.value))
                 for name in filter(rules.is_dropped, introspection.stored_attributes(cursor.value)):
-                    path = (cursor.path + _steps.step(name).text).removeprefix(".")
+                    path = cursor.path_to(name)
                     yield (
                         f"{path}: a rebuild drops this attribute, and does not make the same value "
                         "again. Delete it if it is stale; otherwise keep it, as an argument.",
@@ -205,7 +201,10 @@ class Calls:
     def rounding_suspects(self) -> Iterator[_Suspect]:
         losses = {leaf: loss for leaf in self.leaves if (loss := _loss_by_rounding(leaf))}
         for leaf in sorted(losses, key=losses.__getitem__, reverse=True):
-            values = [_own(_as_jax_holds(p.value) if p is leaf else p.value) for p in self.leaves]
+            values = [
+                leaves.unshared(_as_jax_holds(p.value) if p is leaf else p.value)
+                for p in self.leaves
+            ]
             dtype = jax.dtypes.canonicalize_dtype(np.asarray(leaf.value).dtype)
             yield (
                 f"{leaf.label}: {dtype} cannot hold {show(leaf.value)} exactly enough. Set "

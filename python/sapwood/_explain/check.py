@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
 from sapwood._declare import derived
 from sapwood._errors import (
@@ -70,7 +69,7 @@ class _Checker:
                 value, "it", "JAX"
             ):
                 self.report(cursor, problem)
-            return Copies(value.copy() if isinstance(value, np.ndarray) else value, object())
+            return Copies(leaves.unshared(value), object())
         if id(value) in self.seen and _is_mutable(value):
             first, copies = self.seen[id(value)]
             if first.leaves():

@@ -10,7 +10,6 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from sapwood import _steps
 from sapwood._errors import type_name
 from sapwood._paths.cursor import Cursor
 from sapwood._rules import classes, contents, introspection, split, suspects
@@ -120,7 +119,7 @@ def _dropped_rows(cursor: Cursor) -> Iterator[_Row]:
         for name in (*stored, *sorted(rules.derived - stored.keys())):
             role, why = rules.explain(name)
             if role is Role.TRANSIENT:
-                path = (cursor.path + _steps.step(name).text).removeprefix(".")
+                path = cursor.path_to(name)
                 shown = show(stored[name]) if name in stored else "computed when it is read"
                 yield _Row(path, "derived" if name in rules.derived else "transient", shown, why)
 

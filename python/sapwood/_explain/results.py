@@ -6,16 +6,10 @@ coarser dtype. That passes a sum that was taken in another order, and fails a lo
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from sapwood._paths.cursor import Cursor
 from sapwood._rules import leaves
-
-
-def _on_host(leaf: Any) -> np.ndarray[Any, Any]:
-    is_key = isinstance(leaf, jax.Array) and jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return np.array(jax.random.key_data(leaf) if is_key else leaf)
 
 
 def _largest(array: np.ndarray[Any, Any]) -> float:
@@ -25,12 +19,10 @@ def _largest(array: np.ndarray[Any, Any]) -> float:
 
 class Result:
     def __init__(self, result: Any) -> None:
-        self.arrays = {leaf.path: _on_host(leaf.value) for leaf in Cursor(result).leaves()}
+        # These are copies, since the next call of the function may edit what this one returned.
+        self.arrays = {p.path: leaves.host_array(p.value).copy() for p in Cursor(result).leaves()}
         self.scales = {path: _largest(array) for path, array in self.arrays.items()}
         self.zeros = {path for path, scale in self.scales.items() if not scale}
-
-    def has_zeros(self) -> bool:
-        return bool(self.zeros)
 
     def widen(self, before: "Result", after: "Result", only_zeros: bool = False) -> None:
         """Measure by how far a small change of the parameters moves the result, if that is more."""

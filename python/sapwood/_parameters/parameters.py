@@ -22,6 +22,7 @@ from sapwood._parameters.vectors import Gatherer, Scatterer
 from sapwood._paths import ordering
 from sapwood._paths.cursor import Cursor
 from sapwood._rules import meanings
+from sapwood._rules.leaves import unshared
 from sapwood._rules.wording import show
 from sapwood._stable import stable
 
@@ -238,7 +239,7 @@ def _snapshot(root: Cursor) -> tuple[Any, Any]:
         raise LeafError(f"Parameters was given the class {model.__name__}. Pass an instance of it.")
     vetting.vet_parts(root)
     treedef = _compat.structure(model)
-    leaves = [p.value.copy() if isinstance(p.value, np.ndarray) else p.value for p in root.leaves()]
+    leaves = [unshared(cursor.value) for cursor in root.leaves()]
     return ordering.rebuilder(root, treedef.unflatten)(leaves), treedef
 
 

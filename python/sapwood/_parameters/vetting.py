@@ -37,13 +37,16 @@ def vet_parts(root: Cursor) -> None:
 
 def refuse_meanings(numbering: Numbering, is_free: _Mask, source: Indices) -> None:
     """A fixed array is kept whole. One that the vector or a tie touches would lose its unit."""
-    for index, cursor in enumerate(numbering.cursors):
-        if meanings.would_lose(cursor.value):
-            is_touched = is_free | (source != np.arange(numbering.total))
-            is_touched[source[is_touched]] = True
-            if is_touched[numbering.span(index)].any():
-                fix = f"If it is data, pass fixed={cursor.path!r}."
-                meanings.require_bare(cursor.value, cursor.label, "a vector", fix)
+    with_meanings = [n for n, p in enumerate(numbering.cursors) if meanings.would_lose(p.value)]
+    if not with_meanings:
+        return
+    is_touched = is_free | (source != np.arange(numbering.total))
+    is_touched[source[is_touched]] = True
+    for index in with_meanings:
+        if is_touched[numbering.span(index)].any():
+            cursor = numbering.cursors[index]
+            fix = f"If it is data, pass fixed={cursor.path!r}."
+            meanings.require_bare(cursor.value, cursor.label, "a vector", fix)
 
 
 def warn_of_shared_parts(

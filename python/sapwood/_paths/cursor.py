@@ -134,6 +134,10 @@ class Cursor:
     def path(self) -> str:
         return _steps.join(reversed([cursor.step for cursor in self.lineage()]))
 
+    def path_to(self, name: Any) -> str:
+        """The path of an attribute or an item, also of one that has no cursor."""
+        return (self.path + _steps.step(name).text).removeprefix(".")
+
     @property
     def label(self) -> str:
         """The path, for a message."""

@@ -7,7 +7,6 @@ caller. `jit` warns of that, and `check` undoes what its function does to the us
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from sapwood import _steps
 from sapwood._paths.cursor import Cursor
 from sapwood._rules import classes, contents, introspection
 from sapwood._rules.roles import TRACED_NAMES
@@ -28,7 +27,7 @@ class Edit(NamedTuple):
 
     @property
     def path(self) -> str:
-        return (self.holder.path + _steps.step(self.name).text).removeprefix(".")
+        return self.holder.path_to(self.name)
 
     def is_in(self, other: object) -> bool:
         """Whether `other` is the edited holder, or a copy of it that has the edit too."""

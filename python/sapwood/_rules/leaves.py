@@ -99,3 +99,15 @@ def is_inexact(value: Any) -> bool:
     """Whether the value is a float or a complex number, or an array of those."""
     dtype = getattr(value, "dtype", type(value)) if is_numeric(value) else bool
     return bool(jax.numpy.issubdtype(dtype, np.inexact))
+
+
+def unshared(leaf: Any) -> Any:
+    """The leaf, or a copy if it is a NumPy array, which other code could edit in place."""
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+def host_array(leaf: Any) -> np.ndarray[Any, Any]:
+    """The leaf's numbers as a NumPy array, also if it is a random key."""
+    if isinstance(leaf, jax.Array) and jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        leaf = jax.random.key_data(leaf)
+    return np.asarray(leaf)

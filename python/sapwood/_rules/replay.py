@@ -70,10 +70,9 @@ def copied(value: Any, change: Callable[[Any], Any], copies: dict[int, Any]) -> 
 
 def rehearse(cls: type, stored: Mapping[Any, Any]) -> dict[Any, Any]:
     """What the constructor stores, when it is given copies that it is free to edit."""
-    keep = lambda value: value.copy() if isinstance(value, np.ndarray) else value
     given = {name: stored[name] for name in constructor_of(cls).given(stored)}
     with jax.ensure_compile_time_eval():
-        return introspection.stored_attributes(run(cls, copied(given, keep, {})))
+        return introspection.stored_attributes(run(cls, copied(given, leaves.unshared, {})))
 
 
 def nudger(size: float) -> Callable[[Any], Any]:

@@ -86,8 +86,10 @@ def decide_all(obj: object) -> dict[Any, Decision]:
 
 def explain(obj: object, name: object, value_in_words: str) -> str:
     """The reason for what becomes of an attribute of a registered instance."""
-    _, declaration = classes.rules_of(type(obj)).explain(name)
-    return decide_all(obj)[name].reason.format(declaration=declaration, value=value_in_words)
+    role, declaration = classes.rules_of(type(obj)).explain(name)
+    stored, pins = introspection.stored_attributes(obj), pins_by_id.get(id(obj))
+    decision = decide(role, stored[name], None, obj, name, stored.get(TRACED_NAMES, ()), pins)
+    return decision.reason.format(declaration=declaration, value=value_in_words)
 
 
 def needs_traced_name(role: Role, child: object) -> bool:

@@ -13,14 +13,8 @@ import numpy as np
 from sapwood import _compat
 from sapwood._declare.dataclass.methods import dataclass_rules
 from sapwood._rules import meanings
-from sapwood._rules.leaves import is_array, is_numeric
+from sapwood._rules.leaves import host_array, is_array, is_numeric
 from sapwood._stable import stable
-
-
-def _host_array(value: Any) -> np.ndarray[Any, Any]:
-    if isinstance(value, jax.Array) and jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
-        value = jax.random.key_data(value)
-    return np.asarray(value)
 
 
 def _equal_arrays(first: Any, second: Any) -> bool:
@@ -34,7 +28,7 @@ def _equal_arrays(first: Any, second: Any) -> bool:
     if both_typed and len({_canonical(first.dtype), _canonical(second.dtype)}) > 1:
         return False
     mask = meanings.mask_of(first)
-    first, second = (_host_array(x) if hasattr(x, "dtype") else x for x in (first, second))
+    first, second = (host_array(x) if hasattr(x, "dtype") else x for x in (first, second))
     same = (first == second) | ((first != first) & (second != second))
     return bool(np.all(same if mask is None else same | mask))
 
