@@ -83,9 +83,15 @@ def assert_flat(work, count):
         return [measure() for measure in measures]
 
     blocks, size = after(range(FILLS_EVERY_CACHE))
-    later_blocks, later_size = after(range(FILLS_EVERY_CACHE, FILLS_EVERY_CACHE + count))
-    assert later_blocks - blocks < 400  # This allows for the interpreter's own free lists.
-    assert later_size - size < 4_000_000
+    # A leak goes on in a second stretch. What xdist's thread allocates for more tests does not.
+    for start in (FILLS_EVERY_CACHE, FILLS_EVERY_CACHE + count):
+        later_blocks, later_size = after(range(start, start + count))
+        more_blocks, more_bytes = later_blocks - blocks, later_size - size
+        if more_blocks < 400:  # This allows for the interpreter's own free lists.
+            break
+        blocks, size = later_blocks, later_size
+    assert more_blocks < 400
+    assert more_bytes < 4_000_000
 
 
 @pytest.mark.slow
@@ -161,13 +167,18 @@ def test_an_instance_is_no_larger_than_its_standard_twin(slots):
         cls = decorate(
             type("Node", (), {"__annotations__": dict.fromkeys("abcde")}), frozen=True, slots=slots
         )
-        use(cls(1.0, 2.0, 3.0, 4.0, 5.0))  # The first use of a class may grow a global table.
-        tracemalloc.start()
-        kept = [use(cls(1.0, 2.0, 3.0, 4.0, 5.0)) for _ in range(2000)]
-        gc.collect()
-        size = tracemalloc.get_traced_memory()[0]
-        tracemalloc.stop()
-        return size / len(kept)
+
+        def measure():
+            tracemalloc.start()
+            kept = [use(cls(1.0, 2.0, 3.0, 4.0, 5.0)) for _ in range(2000)]
+            gc.collect()
+            size = tracemalloc.get_traced_memory()[0]
+            tracemalloc.stop()
+            return size / len(kept)
+
+        # tracemalloc also counts the thread through which xdist hands this process more tests.
+        # That can only add to a measure, so the least of several is the instances' own size.
+        return min(measure() for _ in range(4))
 
     # Only the native core, on the Pythons whose layout it knows, does without a `__dict__` object.
     is_free_threaded = sysconfig.get_config_var("Py_GIL_DISABLED")
