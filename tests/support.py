@@ -21,6 +21,8 @@ TESTS = pathlib.Path(__file__).parent
 ROOT = TESTS.parent
 leaves, structure, tree_map = jax.tree.leaves, jax.tree.structure, jax.tree.map
 
+both_ways = pytest.mark.parametrize("to_array", [np.asarray, jnp.asarray])
+
 adds_attributes = pytest.mark.filterwarnings("ignore:.* besides its constructor's arguments")
 """For a test that gives an instance further numbers, of which sapwood rightly warns."""
 
@@ -105,6 +107,17 @@ def counting(fn, jit=jax.jit, **options):
 def watched(fn):
     """As `counting`, with no compilation: the list grows with each call."""
     return counting(fn, jit=lambda traced: traced)
+
+
+def files_called(action):
+    """The source file of every function that runs during the call."""
+    files = set()
+    sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return files
 
 
 @contextlib.contextmanager

@@ -14,8 +14,8 @@ Tracer = jax.core.Tracer
 
 ARRAY_TYPES: tuple[type, ...] = (jax.Array, Tracer, np.ndarray)
 """These are the arrays. Array references joined JAX after 0.6.2."""
-if isinstance(getattr(jax, "Ref", None), type):
-    ARRAY_TYPES += (jax.Ref,)
+REF_TYPES: Any = (jax.Ref,) if isinstance(getattr(jax, "Ref", None), type) else ()
+ARRAY_TYPES += REF_TYPES
 
 _registry: Any = jax.tree_util.default_registry
 
@@ -88,3 +88,21 @@ def inputs_that_matter(jaxpr: Any) -> list[bool]:
     from jax.interpreters import partial_eval
 
     return list(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1])
+
+
+def inputs_read(jaxpr: Any) -> list[frozenset[int]]:
+    """For each output of a jaxpr, the inputs that it may depend on."""
+    read = {id(variable): frozenset([index]) for index, variable in enumerate(jaxpr.invars)}
+    nothing: frozenset[int] = frozenset()
+    for equation in jaxpr.eqns:
+        inputs = nothing.union(*(read.get(id(variable), ()) for variable in equation.invars))
+        read.update(dict.fromkeys(map(id, equation.outvars), inputs))
+    return [read.get(id(variable), nothing) for variable in jaxpr.outvars]
+
+
+def afresh(constant: Any) -> Any:
+    """A new view, if this is a NumPy array that we keep and hand to JAX again and again.
+
+    JAX remembers, by identity, the dtype that it gave an array, even after x64 is switched.
+    """
+    return constant.view() if isinstance(constant, np.ndarray) else constant

@@ -5,6 +5,7 @@ the class, the field or path, and a fix. Every layer may import this module.
 """
 
 import difflib
+import itertools
 import reprlib
 import sys
 import types
@@ -97,7 +98,8 @@ def nearest(word: str, candidates: Iterable[object]) -> str:
     return f" There are: {listing(map(repr, known))}." if known else ""
 
 
-def listing(items: Iterable[str], most: int = 6) -> str:
-    words = list(items)
-    rest = f" and {len(words) - most} more" if len(words) > most else ""
-    return ", ".join(words[:most]) + rest
+def listing(items: Iterable[str], most: int = 6, total: int | None = None) -> str:
+    """The first few items. If their `total` is given, the others are never made."""
+    words = list(items if total is None else itertools.islice(items, most))
+    left_out = (len(words) if total is None else total) - most
+    return ", ".join(words[:most]) + f" and {left_out} more" * (left_out > 0)

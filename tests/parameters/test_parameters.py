@@ -1,6 +1,5 @@
 import copy
 import pickle
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,8 @@ from support import (
     arr,
     assert_close,
     assert_same_tree,
+    both_ways,
+    files_called,
     leaves,
     raises,
     scene,
@@ -23,7 +24,6 @@ from support import (
 import sapwood as sw
 
 pytestmark = pytest.mark.device
-both_ways = pytest.mark.parametrize("to_array", [np.asarray, jnp.asarray])
 
 
 def mixed():
@@ -61,12 +61,9 @@ def test_mixed_precisions_and_complex_values_round_trip(to_array):
 
 def test_numpy_in_numpy_out_with_no_jax_call():
     model = Bag(g=Gaussian((0.1, 1e-300), 0.3), w=np.ones(2), s=np.float64(2))
-    p, files = sw.Parameters(model), set()
-    sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
-    try:
-        back = p.unravel(p.ravel(model))
-    finally:
-        sys.setprofile(None)
+    p = sw.Parameters(model)
+    back = p.unravel(p.ravel(model))
+    files = files_called(lambda: p.unravel(p.ravel(model)))
     assert not [file for file in files if "/jax/" in file]
     assert back.g.centre == (0.1, 1e-300)
     assert list(map(type, leaves(back))) == list(map(type, leaves(model)))

@@ -240,4 +240,20 @@ def test_annotations_are_axes_shardings_and_tangents():
 
 def test_a_path_into_an_array_says_where_it_ends():
     with raises(sw.PathError, "'a.w[1]'", "a.w is an array", "whole array"):
-        sw.update(Bag(a=Bag(w=arr(1, 2))), {"a.w[1]": 5.0})
+        sw.annotate(Bag(a=Bag(w=arr(1, 2))), {"a.w[1]": 5.0})
+    with raises(sw.PathError, "'w[2]'", "the shape (2,)"):
+        sw.update(Bag(w=arr(1, 2)), {"w[2]": 5.0})
+
+
+@pytest.mark.parametrize("xp", [np, jnp])
+def test_update_reaches_into_an_array_and_truncates_nothing(xp):
+    model = Bag(w=xp.array([[1, 2], [3, 4]]), t=(0.0, 0.0))
+    new = sw.update(model, {"w[*, 1]": [0.5, 1.5], "*[0]": 7})
+    assert (new.w.tolist(), new.t) == ([[7, 7], [3, 1.5]], (7, 0))
+    assert (model.w.tolist(), sw.get(new, "w[-1][1]")) == ([[1, 2], [3, 4]], 1.5)
+    assert sw.update(model, {"w[0, 0]": 1j}).w[0, 0] == 1j
+    with raises(sw.StructureError, "w[0] has the shape (2,)", "(3,)"):
+        sw.update(model, {"w[0]": np.ones(3)})
+    for value in (None, "3", np.ma.masked):
+        with raises(sw.LeafError, "w[0, 1]"):
+            sw.update(model, {"w[0, 1]": value})

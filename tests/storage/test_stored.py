@@ -53,6 +53,25 @@ def test_parameters_and_packed(folder):
 
 
 @releases
+def test_ties_that_the_first_release_paired_by_position(folder):
+    """Commit 80a9ebc pickled this, with `tied={"b": "a"}`."""
+    parameters = load(folder, "tied-by-position")
+    for each in (parameters, pickle.loads(pickle.dumps(parameters))):
+        assert each.unravel([7, 8]) == {"a": {"x": 7, "y": 8}, "b": {"u": 7, "v": 8}}
+
+
+@releases
+def test_bounds_computed_ties_shared_parts_and_a_report(folder):
+    parameters, unconstrained, report, row = load(folder, "fit")
+    assert parameters.bounds.tolist() == [[0, 1], [0, np.inf]]
+    model = unconstrained.unravel([0, 60])
+    assert model == {"strong": 60, "weak": 20, "motions": [{"z": 0.5}] * 2}
+    assert model["motions"][0] is model["motions"][1]
+    assert row == report["weak"] and row[:4] == ("weak", "tied", 2, 1)
+    assert "bounds (0, 1)" in str(report)
+
+
+@releases
 def test_classes_that_were_stored_by_value(folder):
     spectrum, disc = load(folder, stored_code.BY_VALUE)
     line, spectrum_class = spectrum.line, type(spectrum)

@@ -32,7 +32,8 @@ def compact(positions: Any) -> Any:
 def block_from(buffer: Any, positions: Any, count: int, shape: tuple[int, ...]) -> Any:
     """A block with a row for each of `count` leaves, from these positions along the last axis."""
     batch = buffer.shape[:-1]
-    return jnp.moveaxis(buffer[..., positions].reshape(*batch, count, *shape), len(batch), 0)
+    numbers = buffer[..., _compat.afresh(positions)]
+    return jnp.moveaxis(numbers.reshape(*batch, count, *shape), len(batch), 0)
 
 
 def cutter_of_blocks(make_blocks: Callable[[Any], list[Any]], order: Sequence[int]) -> Cutter:

@@ -76,7 +76,7 @@ class _Checker:
                 self.report(
                     cursor,
                     f"this {type_name(value)} is also at {first.label}, and a rebuild would untie "
-                    "them. Keep it in one place, copy it, or use Parameters(tied=...).",
+                    "them. Keep it in one place, copy it, or use Parameters(shared=True).",
                 )
             return copies
         if cursor.is_registered:

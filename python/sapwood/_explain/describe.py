@@ -1,16 +1,16 @@
 """`describe`: a table of what is traced, static, derived and transient in a tree, and why.
 
 The roles come from a real flatten, through cursors, and the reasons from the same rules that made
-the split. This module only lays them out, as text and as HTML.
+the split. This module only words them, and `table` lays them out.
 """
 
 import collections
-import html
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from sapwood._errors import type_name
+from sapwood._explain import table
 from sapwood._paths.cursor import Cursor
 from sapwood._rules import classes, contents, introspection, split, suspects
 from sapwood._rules.leaves import is_array, is_scalar, jax_type
@@ -19,13 +19,6 @@ from sapwood._rules.wording import show
 
 _MOST_ROWS = 60
 _WIDEST_CELL = 56
-_COLOURS = {
-    "traced": "#1a9850",
-    "static": "#3d85c6",
-    "derived": "#b8860b",
-    "transient": "#999",
-    "opaque": "#d73027",
-}
 
 
 class _Row(NamedTuple):
@@ -49,29 +42,10 @@ class Description:
         self._footer = [f"... and {omitted:,} more rows"] * bool(omitted) + [totals]
 
     def __repr__(self) -> str:
-        widths = [max(map(len, column)) for column in zip(*self._rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in self._rows]
-        return "\n".join(lines + self._footer)
+        return table.as_text(self._rows, self._footer)
 
     def _repr_html_(self) -> str:
-        def line(tag: str, row: _Row) -> str:
-            code = "font-family:monospace;white-space:pre"
-            styles = (code, f"color:{_COLOURS.get(row.role, 'inherit')}", code, "")
-            cells = (
-                f'<{tag} style="text-align:left;padding:2px 10px;{style if tag == "td" else ""}">'
-                f"{html.escape(text)}</{tag}>"
-                for text, style in zip(row, styles, strict=True)
-            )
-            return f"<tr>{''.join(cells)}</tr>"
-
-        head, *rows = self._rows
-        # The classes keep MathJax from reading dollar signs in users' text.
-        return (
-            '<div class="tex2jax_ignore mathjax_ignore"><table>'
-            f"<thead>{line('th', head)}</thead>"
-            f"<tbody>{''.join(line('td', row) for row in rows)}</tbody></table>"
-            f"<p>{'<br>'.join(map(html.escape, self._footer))}</p></div>"
-        )
+        return table.as_html(self._rows, self._footer)
 
 
 def _why(cursor: Cursor) -> str:

@@ -1,26 +1,29 @@
 """Gives every real number in a model an index, and finds numbers by pattern.
 
-A `Numbering` counts all the numbers, free or not, in leaf order. `Parameters` and `ties` work on
-arrays of these indices, and come back here to turn an index into a name.
+A `Numbering` counts all the numbers, free or not, in leaf order. The rest of the package works on
+arrays of these indices, and comes back here to turn an index into a name.
 """
 
 import bisect
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sapwood._errors import PathError, listing
-from sapwood._paths import patterns
+from sapwood import _compat
+from sapwood._errors import LeafError, PathError, listing
+from sapwood._parameters import sharing
+from sapwood._paths import elements, patterns
 from sapwood._paths.cursor import Cursor
-from sapwood._rules.leaves import WEAK_TYPES
-from sapwood._steps import Label
+from sapwood._rules.leaves import WEAK_TYPES, is_host_scalar
 
+Array = np.ndarray[Any, Any]
 Indices = np.ndarray[Any, np.dtype[np.intp]]
-_HALVES = ("real", "imag")
+Mask = np.ndarray[Any, np.dtype[np.bool_]]
 
 
 class LeafType(NamedTuple):
@@ -34,10 +37,11 @@ class LeafType(NamedTuple):
     @classmethod
     def of(cls, value: Any) -> "LeafType | None":
         """This is None for bools, random keys and whatever else cannot vary continuously."""
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.char in "efdFD":
+            return cls(value.shape, value.dtype, False, False)  # These need no word from JAX.
         if hasattr(value, "dtype") and hasattr(value, "shape"):
-            is_raw_key = value.dtype == np.uint32 and value.shape[-1:] == (
-                2,
-            )  # `PRNGKey` makes these.
+            # `PRNGKey` makes these.
+            is_raw_key = value.dtype == np.uint32 and value.shape[-1:] == (2,)
             if is_raw_key or not jnp.issubdtype(value.dtype, jnp.number):
                 return None
             dtype = np.dtype(value.dtype if jnp.issubdtype(value.dtype, jnp.inexact) else float)
@@ -63,83 +67,172 @@ class LeafType(NamedTuple):
         return value.reshape(*batch, math.prod(self.real_shape))
 
 
+def names_in(path: str, real_shape: tuple[int, ...], is_complex: bool, offsets: Any) -> list[str]:
+    """The names of some of the numbers of the leaf at `path`."""
+    if not real_shape:
+        return [path] * len(offsets)
+    names = []
+    for place in np.transpose(np.unravel_index(offsets, real_shape)).tolist():
+        half = f".{elements.HALVES[place.pop()]}" if is_complex else ""
+        names.append(f"{path}{place or ''}{half}".removeprefix("."))
+    return names
+
+
+def is_on_host(value: object) -> bool:
+    return isinstance(value, np.ndarray) or is_host_scalar(value)
+
+
+def can_be_donated(value: object) -> bool:
+    return isinstance(value, jax.Array) and not isinstance(value, _compat.Tracer)
+
+
+def require_not_donated(value: Any, cursor: Cursor) -> None:
+    if can_be_donated(value) and value.is_deleted():
+        raise LeafError(
+            f"The array at {cursor.label} has been deleted, probably by a call that it was donated "
+            "to. A Parameters shares JAX arrays with its model, and the fixed ones with each "
+            "result of unravel. Donate a copy, from jax.tree.map(jnp.copy, model)."
+        )
+
+
+class Numbers(NamedTuple):
+    """The indices of a leaf's numbers, or of some of them, in their shape."""
+
+    indices: Indices
+    is_complex: bool  # If so, the last axis is that of the real and imaginary halves.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.indices.shape[:-1] if self.is_complex else self.indices.shape)
+
+
+class Match(NamedTuple):
+    """One place that a pattern matches."""
+
+    cursor: Cursor
+    way: tuple[patterns.Selector, ...]  # These steps of the pattern led to the cursor.
+    leaves: dict[Cursor, Numbers]  # A leaf that is no number is left out.
+
+    @property
+    def indices(self) -> Indices:
+        """They keep their shape if they are of one leaf."""
+        arrays = [numbers.indices for numbers in self.leaves.values()]
+        return arrays[0] if len(arrays) == 1 else _joined(arrays)
+
+
+def _joined(arrays: Iterable[Indices]) -> Indices:
+    return np.concatenate([np.empty(0, np.intp), *arrays], axis=None)
+
+
+def numbers_of(matches: Iterable[Match]) -> Indices:
+    return _joined(numbers.indices for match in matches for numbers in match.leaves.values())
+
+
 class Numbering:
-    def __init__(self, model: Any) -> None:
+    """With `shared`, a part's numbers have the same indices at each of its paths."""
+
+    def __init__(self, model: Any, shared: bool) -> None:
         self.root = Cursor(model)
-        self.cursors = self.root.leaves()
+        self.repeats = sharing.repeats_in(self.root) if shared else {}
+        self.cursors = sharing.distinct_leaves(self.root, self.repeats)
         self.leaves = [LeafType.of(cursor.value) for cursor in self.cursors]
         sizes = (math.prod(leaf.real_shape) if leaf else 0 for leaf in self.leaves)
         self.starts = [0, *itertools.accumulate(sizes)]
         self.total = self.starts[-1]
-        self._index_of = {cursor: index for index, cursor in enumerate(self.cursors)}
+        self.index_of = {cursor: index for index, cursor in enumerate(self.cursors)}
+        for later, first in self.repeats.items():
+            indices = [self.index_of[leaf] for leaf in first.leaves()]
+            self.index_of.update(zip(later.leaves(), indices, strict=True))
 
     def span(self, index: int) -> slice:
         return slice(self.starts[index], self.starts[index + 1])
 
-    def _of_leaf(self, cursor: Cursor) -> Indices | None:
-        index = self._index_of[cursor]
-        leaf, span = self.leaves[index], self.span(index)
-        return np.arange(span.start, span.stop).reshape(leaf.real_shape) if leaf else None
+    def _leaves_holding(self, numbers: Indices) -> Indices:
+        """For each number, the index of its leaf."""
+        return np.searchsorted(self.starts[1:], numbers, side="right")
 
-    def find(self, pattern: object) -> list[list[Indices]]:
-        """For each match, the indices of each numeric leaf under it, in the leaf's shape."""
-        selectors = patterns.parse(pattern)
-        matches = patterns.search(self.root, selectors)
-        if not matches:
-            if elements := [[element] for element in self._elements(selectors)]:
-                return elements
-            raise patterns.no_match(self.root, pattern)
-        numbers = [
-            [indices for leaf in cursor.leaves() if (indices := self._of_leaf(leaf)) is not None]
-            for cursor in matches
-        ]
-        return [match for match in numbers if match]
+    def at(self, cursor: Cursor, way: tuple[patterns.Selector, ...] = ()) -> Match:
+        leaves = {}
+        for below in cursor.leaves():
+            index = self.index_of[below]
+            if leaf := self.leaves[index]:
+                indices = np.arange(*self.starts[index : index + 2]).reshape(leaf.real_shape)
+                leaves[below] = Numbers(indices, leaf.is_complex)
+        return Match(cursor, way, leaves)
 
-    def find_some(self, pattern: object) -> list[list[Indices]]:
-        numbers = self.find(pattern)
-        if not numbers and pattern != "**":
-            names = listing(cursor.label for cursor in patterns.find_traced(self.root, pattern))
+    def _within(self, element: elements.Element) -> Match:
+        match = self.at(element.cursor, element.way)
+        half = (..., elements.HALVES.index(element.half)) if element.half else ()
+        for cursor, (indices, is_complex) in match.leaves.items():
+            chosen = np.asarray(indices[(*element.key, *half)])
+            match.leaves[cursor] = Numbers(chosen, is_complex and not half)
+        return match
+
+    def find(self, pattern: object) -> list[Match]:
+        """Every match, also those that hold no numbers."""
+        places, within_arrays = elements.find(self.root, pattern)
+        way = patterns.parse(pattern)
+        return [*(self.at(cursor, way) for cursor in places), *map(self._within, within_arrays)]
+
+    def with_numbers(self, matches: list[Match], pattern: object) -> list[Match]:
+        """Those of a pattern's matches that hold numbers. It is an error if none does."""
+        useful = [match for match in matches if match.leaves]
+        if not useful and pattern != "**":
+            if all(match.cursor.is_static for match in matches):
+                patterns.find_traced(self.root, pattern)  # This says how to trace them.
+            names = listing(match.cursor.label for match in matches)
             raise PathError(f"{pattern!r} matches no numbers, only {names}. Leave it out.")
-        return numbers
+        return useful
 
-    def _elements(self, selectors: tuple[patterns.Selector, ...]) -> Iterator[Indices]:
-        """What a pattern means if it goes on into arrays, as `weights[2]` does."""
-        for count in reversed(range(len(selectors))):
-            for cursor in patterns.search(self.root, selectors[:count]):
-                indices = self._of_leaf(cursor) if cursor in self._index_of else None
-                leaf = self.leaves[self._index_of[cursor]] if indices is not None else None
-                if indices is not None and leaf and (key := _array_key(selectors[count:], leaf)):
-                    yield np.asarray(indices[key])
+    def find_some(self, pattern: object) -> list[Match]:
+        return self.with_numbers(self.find(pattern), pattern)
 
-    def name(self, number: int) -> str:
+    def name(self, number: Any) -> str:
         index = bisect.bisect_right(self.starts, number) - 1
-        return next(self.names(index, [number - self.starts[index]]))
+        return self._names_in(index, [number - self.starts[index]])[0]
 
-    def names(self, index: int, offsets: Any) -> Iterator[str]:
-        leaf, path = self.leaves[index], self.cursors[index].path
+    def names(self, numbers: Indices) -> list[str]:
+        """The numbers must be in ascending order, as they must for `read` too."""
+        by_leaf = self._by_leaf(numbers)
+        return [name for index, offsets in by_leaf for name in self._names_in(index, offsets)]
+
+    def listing(self, numbers: Indices) -> str:
+        return listing(map(self.name, numbers), total=len(numbers))
+
+    def _names_in(self, index: int, offsets: Any) -> list[str]:
+        leaf = self.leaves[index]
         assert leaf is not None
-        for offset in offsets:
-            place = [int(n) for n in np.unravel_index(offset, leaf.real_shape)]
-            half = f".{_HALVES[place.pop()]}" if leaf.is_complex else ""
-            yield f"{path}{place or ''}{half}".removeprefix(".")
+        return names_in(self.cursors[index].path, leaf.real_shape, leaf.is_complex, offsets)
 
+    def _by_leaf(self, numbers: Indices) -> Iterator[tuple[int, Indices]]:
+        ends = np.searchsorted(numbers, self.starts)
+        for index in np.flatnonzero(np.diff(ends)).tolist():
+            yield index, numbers[ends[index] : ends[index + 1]] - self.starts[index]
 
-def _array_key(selectors: tuple[patterns.Selector, ...], leaf: LeafType) -> tuple[Any, ...] | None:
-    """The NumPy index that the steps spell, if they spell one that fits the leaf."""
-    half: tuple[Any, ...] = ()
-    if leaf.is_complex and selectors[-1].names in [(name,) for name in _HALVES]:
-        selectors, half = selectors[:-1], (..., _HALVES.index(str(selectors[-1].names[0])))
-    words = []
-    for selector in selectors:
-        first = (
-            "*" if selector == patterns.ANY_STEP else selector.names[0] if selector.names else "?"
-        )
-        words += (first.text if isinstance(first, Label) else str(first)).split(",")
-    try:
-        key = [slice(None) if word.strip() == "*" else int(word) for word in words]
-    except ValueError:
-        return None
-    fits = all(
-        isinstance(n, slice) or -size <= n < size for n, size in zip(key, leaf.shape, strict=False)
-    )
-    return (*key, *half) if fits and len(key) <= len(leaf.shape) else None
+    def read(self, numbers: Indices) -> Any:
+        """The starting values of some numbers. They are on the host, unless one is traced."""
+        chunks: list[Any] = [np.empty(0)]
+        for index, offsets in self._by_leaf(numbers):
+            leaf, cursor = self.leaves[index], self.cursors[index]
+            assert leaf is not None
+            value = cursor.value
+            if not is_on_host(value):
+                value = value[...] if isinstance(value, _compat.REF_TYPES) else value
+                if isinstance(value, _compat.Tracer):
+                    chunks.append(leaf.numbers(value, jnp)[offsets])
+                    continue
+                require_not_donated(value, cursor)
+                value = jax.device_get(value)
+            chunks.append(leaf.numbers(value, np)[offsets].astype(np.float64))
+        is_traced = any(isinstance(chunk, _compat.Tracer) for chunk in chunks)
+        return (jnp if is_traced else np).concatenate(chunks)
+
+    def known_values(self, numbers: Indices) -> tuple[Array, Mask]:
+        """As `read`, in any order, and whether each has a value. A tracer has none, and gives 1."""
+        abstract = (_compat.Tracer, jax.ShapeDtypeStruct)
+        has_value = np.array([not isinstance(each.value, abstract) for each in self.cursors], bool)
+        is_known = has_value[self._leaves_holding(numbers)]
+        distinct, places = np.unique(numbers[is_known], return_inverse=True)
+        values = np.ones(len(numbers))
+        values[is_known] = self.read(distinct)[places]
+        return values, is_known

@@ -1,29 +1,32 @@
 """The public `Parameters` class.
 
 It reads the user's patterns once, and keeps a plan of the model's structure. `ravel` and `unravel`
-then take a short path for a NumPy vector, and leave everything else to `vectors`.
+then take a short path for a NumPy vector, and leave everything else to the rest of the package.
 """
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sapwood import _compat
 from sapwood._arguments import as_names, by_pattern
-from sapwood._backend import core
-from sapwood._errors import LeafError, StructureError, brief, listing, type_name
-from sapwood._explain.diff import structural_summary
-from sapwood._parameters import ties, vetting
-from sapwood._parameters.numbering import LeafType, Numbering
-from sapwood._parameters.vectors import Gatherer, Scatterer
+from sapwood._errors import LeafError, OptionError, brief, type_name, warn
+from sapwood._parameters import estimates, labels, sharing, spreading, vetting
+from sapwood._parameters.bounds import UNBOUNDED, Bounds, as_pairs
+from sapwood._parameters.choices import Choices, Request
+from sapwood._parameters.formulas import Formulas
+from sapwood._parameters.gathering import Gatherer
+from sapwood._parameters.numbering import Array
+from sapwood._parameters.report import Report, report_of
+from sapwood._parameters.scattering import Scatterer
+from sapwood._parameters.transform import Transform
 from sapwood._paths import ordering
 from sapwood._paths.cursor import Cursor
-from sapwood._rules import meanings
-from sapwood._rules.leaves import unshared
-from sapwood._rules.wording import show
+from sapwood._rules.leaves import epsilon, unshared
 from sapwood._stable import stable
 
 _Model = TypeVar("_Model")
@@ -40,7 +43,12 @@ class Parameters(Generic[_Model]):
         model: Any pytree. It gives the structure, the starting values and the fixed ones.
         free: Patterns for the numbers that vary.
         fixed: Patterns for numbers that do not, even if `free` covers them.
-        tied: For each follower pattern, the path of the leader that it copies.
+        tied: For each follower pattern, the path of the leader that it copies, or a function of the
+            model that computes it. Wildcards on both sides pair up, and subtrees pair by name.
+        bounds: For each pattern, `(low, high)`. `None` is no bound. A follower's bounds narrow
+            those of its leader.
+        shared: Whether a mutable part at several paths is one set of parameters, named by its first
+            path, or one for each path. Left out, it is one for each path, with a warning.
 
     Attributes:
         size: The length of the vector.
@@ -59,47 +67,59 @@ class Parameters(Generic[_Model]):
         model: _Model,
         free: str | Iterable[str] = "**",
         fixed: str | Iterable[str] = (),
-        tied: Mapping[str, str] | None = None,
+        tied: Mapping[str, str | Callable[[_Model], Any]] | None = None,
+        *,
+        bounds: Mapping[str, tuple[Any, Any]] | None = None,
+        shared: bool | None = None,
     ) -> None:
-        self._free, self._fixed = as_names(free, "free"), as_names(fixed, "fixed")
-        self._tied = dict(by_pattern({} if tied is None else tied, "tied="))
-        root = Cursor(model)
-        self._model, treedef = _snapshot(root)
-        numbering = self._numbering = Numbering(self._model)
-        is_free = np.zeros(numbering.total, bool)
-        for chosen, verdict in ((self._free, True), (self._fixed, False)):
-            for pattern in chosen:
-                for match in numbering.find_some(pattern) if verdict else numbering.find(pattern):
-                    for indices in match:
-                        is_free[indices] = verdict
-        source = ties.resolve(numbering, self._tied.items())
-        self._is_free = is_free & (source == np.arange(numbering.total))
-        vetting.refuse_meanings(numbering, self._is_free, source)
-        vetting.warn_of_shared_parts(root, numbering, self._is_free, source)
-        self._gatherer = Gatherer(numbering, self._is_free)
-        self._scatterer = Scatterer(numbering, self._is_free, source)
-        self.size = self._gatherer.size
+        if shared is not None and type(shared) is not bool:
+            raise OptionError(
+                f"shared= was given {brief(shared)}. Pass True or False. To join parts by path, "
+                "use tied=."
+            )
+        names = as_names(free, "free"), as_names(fixed, "fixed")
+        ties = dict(by_pattern({} if tied is None else tied, "tied="))
+        root, request = Cursor(model), Request(*names, ties, as_pairs(bounds), shared)
+        self._set_up(_snapshot(root, bool(shared)), request)
+        vetting.warn_of_shared_parts(root, self._choices, shared)
+        for doubt in self._choices.doubts:
+            warn(doubt)
+
+    def _set_up(self, model: _Model, request: Request) -> None:
+        """Loading a pickle does only this, so that each worker does not repeat the warnings."""
+        self._model, self._request = model, request
+        choices = self._choices = Choices(model, request)
+        vetting.refuse_what_a_vector_would_lose(choices)
+        numbering = choices.numbering
+        self.size: int = choices.free.size
         self._shape = (self.size,)
-        passed = [each.at for each in self._gatherer.arrays]
-        buffers = [self._gatherer.buffer]
-        self._plan = core.make_plan(self._model, None, buffers, passed, treedef, None)
-        self._rebuild = ordering.rebuilder(numbering.root, self._plan.rebuild)
+        self._labels = labels.Labels(choices)
+        self._gatherer, self._scatterer = Gatherer(numbering, choices.is_free), Scatterer(choices)
+        self._plan = self._gatherer.plan
+        self._rebuild = ordering.rebuilder(numbering.root, self._plan.rebuild, numbering.repeats)
+        self._formulas = None
+        if choices.computed:
+            self._formulas = Formulas(choices, self._scatterer, self._rebuild)
+        if request.bounds:
+            _ = self._bounds  # Reading them checks them.
 
     @functools.cached_property
-    def _names(self) -> tuple[str, ...]:
-        numbering = self._numbering
-        return tuple(
-            name
-            for each in self._gatherer.sources
-            for name in numbering.names(
-                each.at, np.flatnonzero(self._is_free[numbering.span(each.at)])
-            )
-        )
+    def _bounds(self) -> Bounds:
+        computed_start = self._formulas.start if self._formulas else None
+        return Bounds(self._choices, self._request.bounds, computed_start)
 
     @property
     def names(self) -> list[str]:
         """The path of each entry of the vector."""
-        return list(self._names)
+        return self._labels.names.copy()
+
+    @property
+    def bounds(self) -> Array:
+        """The low and the high bound of each entry, in the shape `(size, 2)`, with infinities.
+
+        They are for a solver to keep. `unravel` neither checks nor clips its vector.
+        """
+        return self._bounds.of_entries.copy()
 
     def ravel(self, model: _Model | None = None) -> Any:
         """The vector of `model`, or of the original one. A stacked model gives one row each.
@@ -117,132 +137,208 @@ class Parameters(Generic[_Model]):
             len(gathered) == 1 or self._gatherer.complete(gathered[0], gathered[1:])
         ):
             return gathered[0]
-        leaves = self._free_leaves(model)
-        if not leaves:
-            return np.empty(0)
-        is_traced = any(isinstance(leaf, _compat.Tracer) for leaf in leaves)
-        on_device = [isinstance(leaf, jax.Array) for leaf in leaves]
-        if is_traced or all(on_device):
-            return self._gatherer.on_device(leaves)
-        return self._gatherer.on_host(jax.device_get(leaves) if any(on_device) else leaves)
-
-    def _free_leaves(self, model: _Model) -> list[Any]:
-        leaves = self._plan.leaves(model)
-        if leaves is None:
-            leaves = ordering.leaves_by_name(self._numbering.root, model)
-        if leaves is None:
-            raise StructureError(
-                "This model's structure is not that of the one the Parameters were made from "
-                f"(original vs this):{structural_summary(self._model, model)}"
-            )
-        batch = None
-        for index, expected, *_ in self._gatherer.sources:
-            actual, cursor = LeafType.of(leaves[index]), self._numbering.cursors[index]
-            if actual is None or actual.is_complex > expected.is_complex:
-                raise LeafError(
-                    f"{cursor.label} is {show(leaves[index])}, but was a real parameter when "
-                    "the Parameters were made. Give it a number of that kind."
-                )
-            if meanings.is_array_subclass(leaves[index]):
-                meanings.require_bare(leaves[index], cursor.label, "a vector")
-            if batch is None:
-                batch = actual.shape[: max(len(actual.shape) - len(expected.shape), 0)]
-            if actual.shape != batch + expected.shape:
-                raise StructureError(
-                    f"{cursor.label} has the shape {actual.shape}, not {batch + expected.shape}. "
-                    "Keep each leaf's shape, or give all of them the same leading axes."
-                )
-        return [leaves[each.at] for each in self._gatherer.sources]
+        return self._gatherer.in_full(model)
 
     def unravel(self, vector: Any) -> _Model:
         """The model with these values. Leading axes give a stacked model.
 
         A NumPy vector gives Python floats and NumPy arrays, without any JAX call. A JAX array
-        gives JAX arrays, and can be differentiated through.
+        gives JAX arrays, and can be differentiated through. A mapping, a series or a table is read
+        by its labels, which must be exactly `names`.
 
         Examples:
             >>> parameters = sw.Parameters({"mass": 2.0, "width": 1.0})
             >>> jax.grad(lambda v: parameters.unravel(v)["mass"] ** 2)(jnp.ones(2)).tolist()
             [2.0, 0.0]
         """
-        scatterer = self._scatterer
         if type(vector) is np.ndarray and vector.dtype is _FLOAT64 and vector.shape == self._shape:
-            if scatterer.is_direct:
+            if self._scatterer.is_direct:
                 return self._rebuild(vector.tolist())  # type: ignore[no-any-return]
         else:
-            vector = self._checked(vector)
-        stays_on_host = type(vector) is np.ndarray and not scatterer.is_traced
-        made = (scatterer.on_host if stays_on_host else scatterer.on_device)(vector)
-        return self._rebuild(scatterer.in_leaf_order(made, vector.shape[:-1]))  # type: ignore[no-any-return]
+            vector = self._labels.as_vector(vector, "unravel")
+        if self._formulas:
+            vector = self._formulas.extended(vector)
+        return self._rebuild(self._scatterer.leaves(vector))  # type: ignore[no-any-return]
 
-    def _checked(self, vector: Any) -> Any:
-        if isinstance(vector, tuple | list) and any(isinstance(x, _compat.Tracer) for x in vector):
-            vector = jax.numpy.stack(vector)
-        given = type_name(vector)
-        meanings.require_bare(vector, "The vector", "unravel")
-        if not isinstance(vector, jax.Array):
-            vector = np.asarray(vector)
-        if vector.dtype.kind in "cOSU":
-            raise LeafError(
-                f"unravel takes a vector of real numbers, but was given a {given} of the dtype "
-                f"{vector.dtype}. To go from a model to its vector, use ravel."
-            )
-        if vector.shape[-1:] != self._shape:
-            raise StructureError(
-                f"unravel was given the shape {vector.shape}, but the last axis must have "
-                f"{self.size} entries: {listing(self._names)}."
-            )
-        return vector if isinstance(vector, jax.Array) else vector.astype(np.float64, copy=False)
+    def fill(self, values: Mapping[str, Any], default: Any) -> Array:
+        """An entry for each free number, in the vector's order: step sizes, scales and the like.
 
-    def fill(self, values: Mapping[str, Any], default: Any) -> np.ndarray[Any, Any]:
-        """An entry for each free number, in the vector's order: bounds, step sizes and the like.
-
-        Later patterns win. A value is broadcast over what its pattern matches. If `default` is a
-        pair, as SciPy's bounds are, each entry is one.
+        Later patterns win. A value is broadcast over what its pattern matches, and one for a
+        follower goes to its leader. `default` is a whole vector, or what each entry gets. If that
+        is a tuple, as SciPy's bounds are, each entry is one.
 
         Examples:
             >>> parameters = sw.Parameters({"centre": 0.0, "width": 1.0})
             >>> parameters.fill({"width": (0, 5)}, default=(-np.inf, np.inf)).tolist()
             [[-inf, inf], [0.0, 5.0]]
+            >>> parameters.fill({"centre": 0.5}, default=parameters.ravel())
+            array([0.5, 1. ])
         """
-        entries = list(by_pattern(values, "fill"))
-        is_numeric = all(np.asarray(v).dtype.kind in "iuf" for v in (default, *values.values()))
-        is_mask = all(np.asarray(v).dtype.kind == "b" for v in (default, *values.values()))
-        dtype = float if is_numeric else bool if is_mask else object
-        result = np.full((self.size, *np.shape(default)), default, dtype)
-        position = np.cumsum(self._is_free) - 1
-        for pattern, value in entries:
-            for match in self._numbering.find_some(pattern):
-                indices = match[0] if len(match) == 1 else np.concatenate(match, axis=None)
-                shape = indices.shape + result.shape[1:]
-                try:
-                    spread = np.broadcast_to(np.asarray(value, dtype), shape)
-                except ValueError:
-                    raise StructureError(
-                        f"fill has {brief(value)} for {pattern!r}, which has the shape "
-                        f"{indices.shape}. Give a value like the default, or one for each number."
-                    ) from None
-                is_free = self._is_free[indices]
-                result[position[indices][is_free]] = spread[is_free]
-        return result
+        if labels.columns_of(default) is not None and len(default):
+            default = self._labels.as_vector(default, "fill")
+        return spreading.fill(self._choices, values, default)
+
+    def unconstrained(self) -> "Parameters[_Model]":
+        """A `Parameters` with the same names, whose vector may be anything.
+
+        Its `unravel` always lands inside the bounds, and its `ravel` is the inverse. Its entries
+        are not the model's values, so read those from its `unravel` or its `report`.
+
+        Examples:
+            >>> anywhere = sw.Parameters({"share": 0.5}, bounds={"share": (0, 1)}).unconstrained()
+            >>> anywhere.unravel(np.array([1000.0]))
+            {'share': 1.0}
+        """
+        return _Unconstrained(self)
+
+    def log_jacobian(self, vector: Any) -> Any:
+        """What a sampler of this vector adds to the model's log density.
+
+        It is zero, unless this `Parameters` comes from `unconstrained`. Leading axes are kept.
+
+        Examples:
+            >>> anywhere = sw.Parameters({"share": 0.5}, bounds={"share": (0, 1)}).unconstrained()
+            >>> print(np.exp(anywhere.log_jacobian(np.zeros(1))).round(6))
+            0.25
+        """
+        vector = self._labels.as_vector(vector, "log_jacobian")
+        return (np if type(vector) is np.ndarray else jnp).zeros(vector.shape[:-1])[()]
+
+    def to_dict(self, vector: Any) -> dict[str, Any]:
+        """Each name with its entry, or with its column if the vector has leading axes.
+
+        The values are Python floats or NumPy arrays, unless the vector is traced. pandas and ArviZ
+        take the result as it is, and so does `unravel`.
+
+        Examples:
+            >>> sw.Parameters({"centre": (0.0, 1.0)}).to_dict([2.0, 3.0])
+            {'centre[0]': 2.0, 'centre[1]': 3.0}
+        """
+        return self._labels.by_name(self._labels.as_vector(vector, "to_dict"))
+
+    def report(self, vector: Any, covariance: Any = None) -> Report:
+        """A table of every free, tied, fixed and derived number, with its error.
+
+        It prints as text, shows as HTML in a notebook, and is a mapping from names to rows. A row
+        has a `name`, a `role`, a `value`, an `error`, an `interval` and `on_bound`.
+
+        Args:
+            vector: The best fit. Or a chain, with leading axes: the rows then have its median, its
+                standard deviation, and the interval from its 16th to its 84th percentile.
+            covariance: That of the best fit's entries, which is propagated to first order. Without
+                it the errors are `None`.
+
+        Examples:
+            >>> tied = {"weak": lambda m: m["strong"] / 3}
+            >>> parameters = sw.Parameters({"strong": 1.0, "weak": 0.0}, tied=tied)
+            >>> parameters.report([6.0], covariance=[[0.09]])
+            name    role  value  error  note
+            strong  free  6.00   0.30
+            weak    tied  2.00   0.10   computed
+            1 free, 1 tied, 0 fixed, 0 derived. Errors are from the covariance.
+        """
+        vector = self._labels.as_vector(vector, "report")
+        leaves = (cursor.value for cursor in self._choices.numbering.cursors)
+        if any(isinstance(each, _compat.Tracer) for each in (vector, covariance, *leaves)):
+            raise LeafError("report needs concrete numbers. Call it outside jit, grad and vmap.")
+        if covariance is not None:
+            if vector.ndim > 1:
+                raise OptionError(
+                    f"report was given a chain of the shape {vector.shape}, and a covariance. A "
+                    "chain has errors of its own, so pass it alone, or pass one vector."
+                )
+            covariance = estimates.as_covariance(covariance, self._labels, self._choices)
+        return self._report(labels.on_the_host(vector), covariance)
+
+    def _report(self, vector: Array, covariance: Array | None) -> Report:
+        formulas = self._formulas
+        fit = estimates.Fit(
+            self._choices,
+            formulas.extended if formulas else np.asarray,
+            self._scatterer.leaves,
+            self._bounds,
+            formulas.epsilon if formulas else epsilon(float),
+        )
+        if vector.ndim > 1:
+            made = estimates.of_chain(fit, vector)
+            count = math.prod(vector.shape[:-1])
+            basis = f"Medians and standard deviations of {count:,} samples."
+        else:
+            made = estimates.of_point(fit, vector, covariance)
+            basis = "" if covariance is None else "Errors are from the covariance."
+        return report_of(self._choices, self._bounds, made, basis)
 
     def __repr__(self) -> str:
-        return f"Parameters({type_name(self._model)}, {self.size} free: {listing(self._names)})"
+        return f"Parameters({type_name(self._model)}, {self.size} free: {self._labels})"
 
     def __reduce__(self) -> Any:
-        return _load, (self._model, self._free, self._fixed, self._tied)
+        later = self._request._asdict()
+        return _load, (self._model, later.pop("free"), later.pop("fixed"), later.pop("tied"), later)
 
 
-def _snapshot(root: Cursor) -> tuple[Any, Any]:
-    """A copy that later edits cannot reach, and its treedef."""
+class _Unconstrained(Parameters[_Model]):
+    """It shares everything with the bounded one, and transforms each vector on its way."""
+
+    def __init__(self, bounded: Parameters[_Model]) -> None:
+        vars(self).update(vars(bounded))
+        self._bounded, self._transform = bounded, Transform(bounded._choices, bounded._bounds)
+
+    @property
+    def bounds(self) -> Array:
+        return np.full((self.size, 2), UNBOUNDED)
+
+    def ravel(self, model: _Model | None = None) -> Any:
+        return self._transform.unbounded(self._bounded.ravel(model), is_start=model is None)
+
+    def unravel(self, vector: Any) -> _Model:
+        vector = self._labels.as_vector(vector, "unravel")
+        return self._bounded.unravel(self._transform.bounded(vector))
+
+    def unconstrained(self) -> Parameters[_Model]:
+        return self
+
+    def log_jacobian(self, vector: Any) -> Any:
+        return self._transform.log_jacobian(self._labels.as_vector(vector, "log_jacobian"))
+
+    def _report(self, vector: Array, covariance: Array | None) -> Report:
+        if covariance is not None:
+            slopes = self._transform.slopes(vector)
+            with np.errstate(invalid="ignore"):  # On a bound, a zero slope may meet an infinity.
+                covariance = covariance * np.outer(slopes, slopes)
+        return self._bounded._report(self._transform.bounded(vector), covariance)
+
+    def __repr__(self) -> str:
+        return f"{self._bounded!r}.unconstrained()"
+
+    def __reduce__(self) -> Any:
+        return _load_unconstrained, (self._bounded,)
+
+
+def _snapshot(root: Cursor, shared: bool) -> Any:
+    """A copy that later edits cannot reach."""
     if isinstance(model := root.value, type):
         raise LeafError(f"Parameters was given the class {model.__name__}. Pass an instance of it.")
     vetting.vet_parts(root)
-    treedef = _compat.structure(model)
-    leaves = [unshared(cursor.value) for cursor in root.leaves()]
-    return ordering.rebuilder(root, treedef.unflatten)(leaves), treedef
+    repeats = sharing.repeats_in(root) if shared else {}
+    leaves = [unshared(cursor.value) for cursor in sharing.distinct_leaves(root, repeats)]
+    return ordering.rebuilder(root, _compat.structure(model).unflatten, repeats)(leaves)
 
 
 @stable("parameters")
-def _load(model: Any, free: Sequence[str], fixed: Sequence[str], tied: Mapping[str, str]) -> Any:
-    return Parameters(model, free, fixed, tied)
+def _load(
+    model: Any,
+    free: Sequence[str],
+    fixed: Sequence[str],
+    tied: Mapping[str, Any],
+    later: Mapping[str, Any] | None = None,
+) -> Any:
+    """`later` has the other fields of the request. The first release did not store it."""
+    later = later or {"bounds": {}, "shared": None, "may_pair_by_position": True}
+    parameters = object.__new__(Parameters)
+    parameters._set_up(model, Request(tuple(free), tuple(fixed), tied, **later))
+    return parameters
+
+
+@stable("unconstrained")
+def _load_unconstrained(bounded: Parameters[_Model]) -> Parameters[_Model]:
+    return bounded.unconstrained()

@@ -4,15 +4,15 @@ Each finds its cursors through `patterns`. `update` then rebuilds only the nodes
 asks `_rules/split.py` whether each changed attribute is still traced.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from sapwood import _compat
+from sapwood import _compat, _steps
 from sapwood._arguments import by_pattern
 from sapwood._backend import CHILD, core
 from sapwood._declare import registry
 from sapwood._errors import PathError, listing
-from sapwood._paths import patterns
+from sapwood._paths import elements, patterns
 from sapwood._paths.cursor import Cursor
 from sapwood._rules import classes, split
 from sapwood._rules.roles import LOOKS_AT_VALUE, SPLIT_BY_VALUE, Role
@@ -33,19 +33,35 @@ def paths(tree: Any, pattern: str = "**") -> list[str]:
 
 
 def get(tree: Any, path: str) -> Any:
-    """The leaf, subtree or static value at `path`, which must match exactly one.
+    """The value at `path`, which must match exactly one.
+
+    That may be a leaf, a subtree, a static or derived value, or a number within an array.
 
     Examples:
         >>> sw.get({"lens": {"centre": (0.0, 1.0)}}, "lens.centre[1]")
         1.0
     """
-    matches = patterns.find(Cursor(tree), path)
+    root, selectors = Cursor(tree), patterns.parse(path)
+    matches = _readable(root, selectors) or [
+        match
+        for owner, name, rest in patterns.derived_matches(root, selectors)
+        for match in _readable(Cursor(getattr(owner.value, name), _steps.step(name), owner), rest)
+    ]
+    if not matches:
+        raise patterns.no_match(root, path)
     if len(matches) > 1:
         raise PathError(
             f"{path!r} matches {len(matches)} parts: {listing(cursor.path for cursor in matches)}. "
             "Name one, or loop over sapwood.paths(tree, pattern)."
         )
     return matches[0].value
+
+
+def _readable(
+    root: Cursor, selectors: tuple[patterns.Selector, ...]
+) -> Sequence[Cursor | elements.Element]:
+    places, within_arrays = elements.search(root, selectors)
+    return places or within_arrays
 
 
 def annotate(tree: Any, values: Mapping[str, Any], default: Any = None) -> Any:
@@ -75,8 +91,9 @@ def update(tree: _Tree, changes: Mapping[str, Any]) -> _Tree:
     """A new tree with some parts replaced. No constructor runs, and `tree` is left as it is.
 
     A pattern that ends in a name replaces that leaf, subtree, `None` or static value. One that
-    ends in `**`, or in `*` with a leaf for its value, replaces the leaves below. Patterns apply in
-    order. Parts that hold no change are shared with `tree`.
+    ends in `**`, or in `*` with a leaf for its value, replaces the leaves below. One such as
+    `weights[2]` or `z.real` replaces numbers in a copy of the leaf. Patterns apply in order. Parts
+    that hold no change are shared with `tree`.
 
     Examples:
         >>> sw.update({"a": {"width": 1.0}, "b": {"width": 2.0}}, {"*.width": 0.5})
@@ -85,11 +102,11 @@ def update(tree: _Tree, changes: Mapping[str, Any]) -> _Tree:
     root = Cursor(tree)
     edit = _Edit()
     for pattern, value in by_pattern(changes, "update"):
-        matches = patterns.find(root, pattern)
+        matches, within_arrays = elements.find(root, pattern)
         selectors = patterns.parse(pattern)
-        if any(selector.pieces or selector is patterns.ANY_STEPS for selector in selectors):
+        if patterns.has_wildcard(selectors):
             # The wildcard found the name on some parts, but must not pass over it on others.
-            for owner, name in patterns.derived_matches(root, selectors):
+            for owner, name, _ in patterns.derived_matches(root, selectors):
                 raise patterns.derived_error(owner, name, pattern)
         last = selectors[-1:]
         is_leaf = not _compat.is_node(value) and not classes.can_register(type(value))
@@ -98,6 +115,8 @@ def update(tree: _Tree, changes: Mapping[str, Any]) -> _Tree:
             matches = [each for some in below for each in some]
         for cursor in matches:
             edit.replace(cursor, value)
+        for element in within_arrays:
+            edit.replace(element.cursor, element.leaf_with(value))
     if not edit.replaced and root.inner is not None:
         edit.opened.add(root)
     return edit.result(root)  # type: ignore[no-any-return]

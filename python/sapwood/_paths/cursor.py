@@ -9,7 +9,7 @@ import collections
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 from sapwood import _compat, _steps
@@ -143,13 +143,13 @@ class Cursor:
         """The path, for a message."""
         return self.path or "the root"
 
-    def walk(self) -> "Iterator[Cursor]":
+    def walk(self, not_below: "Container[Cursor]" = ()) -> "Iterator[Cursor]":
         """This cursor and all below it, in leaf order. Static values are not opened."""
         pending = [self]
         while pending:
             cursor = pending.pop()
             yield cursor
-            if not cursor.is_static:
+            if not cursor.is_static and cursor not in not_below:
                 pending += reversed(cursor.inner or ())
 
     def leaves(self) -> "list[Cursor]":
@@ -161,7 +161,11 @@ class Cursor:
             return core.unflatten(self.aux, children)
         if not _compat.is_node(self.value):  # It is a dataclass that is a static value.
             return introspection.shallow_copy(self.value)
-        new = self.assembler()(children)
+        if type(self.value) in _SORTED_BY_JAX:
+            return self.value | dict(zip(self._sorted_keys(), children, strict=True))
+        is_below = iter([False])  # Only the first call is for the node itself.
+        treedef = _compat.structure(self.value, is_leaf=lambda _: next(is_below, True))
+        new = treedef.unflatten(children)
         return introspection.shallow_copy(new) if new is self.value else new
 
     @property
@@ -173,23 +177,6 @@ class Cursor:
 
     def _sorted_keys(self) -> list[Any]:
         return [key.key for key, _ in _compat.flatten_one_level_with_keys(self.value)[0]]  # type: ignore[index]
-
-    def assembler(self) -> Callable[[Sequence[Any]], Any]:
-        """Makes a node like this one from children. It keeps none of the present ones alive."""
-        if self.is_registered:
-            return functools.partial(core.unflatten, self.aux)
-        if type(self.value) in _SORTED_BY_JAX:
-            blank = self.value.copy()
-            blank.update(dict.fromkeys(blank))
-            return functools.partial(_filled, blank, self._sorted_keys())
-        is_below = iter([False])  # Only the first call is for the node itself.
-        return _compat.structure(self.value, is_leaf=lambda _: next(is_below, True)).unflatten  # type: ignore[no-any-return]
-
-
-def _filled(blank: dict[Any, Any], keys: Sequence[Any], children: Sequence[Any]) -> Any:
-    new = blank.copy()
-    new.update(zip(keys, children, strict=True))
-    return new
 
 
 def leaves_and_treedef(tree: Any) -> tuple[list[Cursor], Any]:

@@ -1,11 +1,14 @@
 """Keeps the order of dicts, and forgives the order of attributes, in sapwood's own tools.
 
 JAX sorts a dict's keys, so code that iterates over a rebuilt dict would meet its items in another
-order. And two instances whose constructor took another branch may store the same attributes in two
-orders, which JAX takes for two structures.
+order. The rebuild that mends this can also keep a shared part as one object. And two instances
+whose constructor took another branch may store the same attributes in two orders, which JAX takes
+for two structures.
 """
 
-from collections.abc import Callable
+import itertools
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from sapwood import _compat
@@ -16,34 +19,70 @@ Rebuild = Callable[[list[Any]], Any]
 """From leaves, in JAX's order, to a tree."""
 
 
-def rebuilder(root: Cursor, otherwise: Rebuild) -> Rebuild:
-    """A rebuild that keeps each dict's order. It is `otherwise` if all of them are sorted."""
-    unsorted = (cursor for cursor in root.walk() if cursor.is_unsorted_dict)
-    spine = {above for cursor in unsorted for above in cursor.lineage()}
-    return _rebuilder_of(root, spine) if spine else otherwise
+def rebuilder(
+    root: Cursor, otherwise: Rebuild, repeats: Mapping[Cursor, Cursor] | None = None
+) -> Rebuild:
+    """A rebuild that keeps each dict's order. It is `otherwise` if there is nothing to keep.
 
+    Each key of `repeats` gets the very object that is made for its value, which stands earlier in
+    the tree. The leaves below those keys are left out of the list that the rebuild takes.
+    """
+    repeats = repeats or {}
+    walked = list(root.walk(not_below=repeats))
+    # A piece is built on its own, and the piece around it then takes it in the place of a leaf.
+    pieces = {cursor for cursor in walked if cursor not in repeats and cursor.is_unsorted_dict}
+    pieces.update(repeats.values())
+    if not pieces:
+        return otherwise
+    leaves = (cursor for cursor in walked if not cursor.is_static and cursor.inner is None)
+    position = {leaf: index for index, leaf in enumerate(leaves)}
+    stops = pieces | repeats.keys()
+    steps: list[tuple[Callable[[list[Any]], Any], Rebuild]] = []
 
-def _rebuilder_of(node: Cursor, spine: set[Cursor]) -> Rebuild:
-    """Only nodes on the way to an unsorted dict are made in Python. A plan makes all the rest."""
-    inner: list[tuple[slice, Rebuild]] = []
-    start = 0
-    for child in node.children:
-        stop = start + len(child.leaves())
-        if child in spine:
-            inner.insert(0, (slice(start, stop), _rebuilder_of(child, spine)))
-        start = stop
-    others = [0.0 if child in spine else child.value for child in node.children]
-    children_from = core.make_plan(others, None, (), (), _compat.structure(others), None).rebuild
-    assemble = node.assembler()
+    def add_step(piece: Cursor) -> int:
+        if piece not in position:
+            ends, build = _piece_builder(piece, stops)
+            inputs = [add_step(repeats.get(end, end)) for end in ends]
+            steps.append((_picker(inputs), build))
+            position[piece] = len(position)
+        return position[piece]
+
+    add_step(root)
 
     def rebuild(leaves: list[Any]) -> Any:
-        if inner:
-            leaves = leaves.copy()
-            for span, rebuild_child in inner:  # The last comes first, so the others stay in place.
-                leaves[span] = [rebuild_child(leaves[span])]
-        return assemble(children_from(leaves))
+        made = leaves.copy()
+        for pick, build in steps:
+            made.append(build(pick(made)))
+        return made[-1]
 
     return rebuild
+
+
+def _picker(positions: list[int]) -> Callable[[list[Any]], list[Any]]:
+    start = positions[0] if positions else 0
+    if positions == list(range(start, start + len(positions))):
+        return operator.itemgetter(slice(start, start + len(positions)))
+    pick = operator.itemgetter(*positions)
+    return lambda made: list(pick(made))
+
+
+def _piece_builder(piece: Cursor, stops: set[Cursor]) -> tuple[list[Cursor], Rebuild]:
+    """The leaves and the other pieces that are next below this one, and what makes it of them."""
+    nodes = [piece]
+    for child in piece.children:
+        nodes += [cursor for cursor in child.walk(not_below=stops) if not cursor.is_static]
+    is_end = [node is not piece and (node in stops or node.inner is None) for node in nodes]
+    ends = list(itertools.compress(nodes, is_end))
+    answers = iter(is_end)  # JAX asks about the same nodes, in the same order.
+    treedef = _compat.structure(piece.value, is_leaf=lambda _: next(answers))
+    build: Rebuild = treedef.unflatten
+    if stops.isdisjoint(ends):
+        build = core.make_plan(piece.value, None, (), (), treedef, None).rebuild
+    if not piece.is_unsorted_dict:
+        return ends, build
+    blank = piece.value.copy()
+    blank.update(dict.fromkeys(blank))
+    return ends, lambda leaves: blank | build(leaves)
 
 
 def leaves_by_name(model: Cursor, tree: Any) -> list[Any] | None:

@@ -150,16 +150,26 @@ def search(root: Cursor, selectors: tuple[Selector, ...]) -> list[Cursor]:
     return matches
 
 
-def derived_matches(root: Cursor, selectors: tuple[Selector, ...]) -> Iterator[tuple[Cursor, str]]:
-    """Each derived attribute that a step of the pattern names outright, with its owner."""
+def has_wildcard(selectors: tuple[Selector, ...]) -> bool:
+    return not all(selector.names for selector in selectors)
+
+
+class DerivedMatch(NamedTuple):
+    owner: Cursor
+    name: str
+    rest: tuple[Selector, ...]  # The pattern goes on with these steps.
+
+
+def derived_matches(root: Cursor, selectors: tuple[Selector, ...]) -> Iterator[DerivedMatch]:
+    """Each derived attribute that a step of the pattern names outright."""
     for count, selector in enumerate(selectors):
         names = [name for name in selector.names if isinstance(name, str)]
         above = search(root, selectors[:count]) if names else []
         is_anywhere_below = selectors[count - 1 : count] == (ANY_STEPS,)
         for owner in (p for top in above for p in (top.walk() if is_anywhere_below else [top])):
             if owner.is_registered and not owner.is_static:
-                derived = classes.rules_of(type(owner.value)).derived
-                yield from ((owner, name) for name in names if name in derived)
+                derived, rest = classes.rules_of(type(owner.value)).derived, selectors[count + 1 :]
+                yield from (DerivedMatch(owner, name, rest) for name in names if name in derived)
 
 
 def derived_error(owner: Cursor, name: str, pattern: object) -> PathError:
@@ -168,7 +178,7 @@ def derived_error(owner: Cursor, name: str, pattern: object) -> PathError:
     return PathError(
         f"{pattern!r} names {type_name(owner.value)}.{name}, which is derived: its constructor "
         f"computes it from {listing(each.path for each in sources if each) or 'nothing'}. Name "
-        "those instead. To read it, use the attribute."
+        "those instead."
     )
 
 
@@ -176,13 +186,13 @@ def no_match(root: Cursor, pattern: object) -> PathError:
     selectors, nearest = parse(pattern), [root]
     for count in range(1, len(selectors)):  # The hints start from where the pattern still matched.
         nearest = search(root, selectors[:count]) or nearest
-    for owner, name in derived_matches(root, selectors):
+    for owner, name, _ in derived_matches(root, selectors):
         return derived_error(owner, name, pattern)
     if nearest[0] is not root and is_array(nearest[0].value):
         return PathError(
             f"{pattern!r} matches nothing: {nearest[0].path} is an array of the shape "
-            f"{nearest[0].value.shape}. Only Parameters takes an index into one, and it must fit. "
-            "Elsewhere, name the whole array."
+            f"{nearest[0].value.shape}. Only get, update and Parameters take an index into one, "
+            "and it must fit. Elsewhere, name the whole array."
         )
     skipped = len(root.path)
     walks = (cursor for start in (*nearest, root) for cursor in start.walk())

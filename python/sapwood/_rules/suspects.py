@@ -225,7 +225,7 @@ def _warn_of_shared_parts(obj: object) -> None:
                 None,
                 f"One {type_name(value)} is both {first_met[id(value)][1]} and {path}. JAX makes "
                 "two of it, each with its own share of the gradient. To fit it as one, use "
-                "Parameters(tied=...), or keep it in one place. If they are meant to be two, "
+                "Parameters(shared=True), or keep it in one place. If they are meant to be two, "
                 "copy it.",
             )
 

@@ -1,12 +1,11 @@
-"""Moves numbers between a model's leaves and its vector, with NumPy or under a trace.
+"""Goes from a vector to a model's leaves, with NumPy or under a trace.
 
-A `Gatherer` serves `ravel` and a `Scatterer` serves `unravel`. Both work out all their indices when
-the `Parameters` is made, so that a call does only a few array operations.
+A `Scatterer` serves `unravel`. It works out all its indices when the `Parameters` is made, so that
+a call does only a few array operations. Its vector has the computed numbers after the free ones.
 """
 
-import functools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -14,66 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from sapwood import _compat
-from sapwood._backend import Buffer
 from sapwood._batching import rows
 from sapwood._batching.buffers import block_from, compact, cutter_of_blocks
-from sapwood._parameters.numbering import Indices, LeafType, Numbering
+from sapwood._parameters.choices import Choices
+from sapwood._parameters.numbering import Indices, LeafType, can_be_donated, require_not_donated
 from sapwood._rules import meanings
 from sapwood._rules.leaves import can_stack
 
-_FLOAT64 = np.dtype(np.float64)
 _LARGEST_COPIED = 1024  # A leaf with more elements than this is not worth copying.
-
-
-class Source(NamedTuple):
-    """A leaf that gives the vector some of its numbers."""
-
-    at: int
-    leaf: LeafType
-    taken: slice | Indices  # These of the leaf's numbers are free.
-    span: slice  # They go to this stretch of the vector.
-
-
-class Gatherer:
-    """Goes from leaves to the vector."""
-
-    def __init__(self, numbering: Numbering, is_free: np.ndarray[Any, Any]) -> None:
-        self.sources: list[Source] = []
-        self.size = 0
-        for index, leaf in enumerate(numbering.leaves):
-            taken = np.flatnonzero(is_free[numbering.span(index)])
-            if leaf and taken.size:
-                span = slice(self.size, self.size + taken.size)
-                self.sources.append(Source(index, leaf, compact(taken), span))
-                self.size = span.stop
-        # The backend writes the real scalars as it walks, and hands the other leaves back.
-        scalars = [source for source in self.sources if not source.leaf.real_shape]
-        self.arrays = [source for source in self.sources if source.leaf.real_shape]
-        self.buffer = Buffer(
-            _FLOAT64, self.size, [s.at for s in scalars], [s.span.start for s in scalars]
-        )
-        self.on_device = jax.jit(functools.partial(_concatenate, self.sources, jnp), inline=True)
-
-    def complete(self, vector: Any, arrays: Sequence[Any]) -> bool:
-        """Write ordinary NumPy leaves into the backend's vector. Any other leaf gives False."""
-        for source, array in zip(self.arrays, arrays, strict=True):
-            is_plain = type(array) is np.ndarray and array.dtype.kind in "fi"
-            if not is_plain or array.shape != source.leaf.shape or source.leaf.is_complex:
-                return False
-            vector[source.span] = array.ravel()[source.taken]
-        return True
-
-    def on_host(self, leaves: Sequence[Any]) -> Any:
-        return _concatenate(self.sources, np, leaves)
-
-
-def _concatenate(sources: list[Source], xp: Any, leaves: Sequence[Any]) -> Any:
-    pairs = zip(sources, leaves, strict=True)
-    chunks = [source.leaf.numbers(value, xp)[..., source.taken] for source, value in pairs]
-    dtypes = [c.dtype if jnp.issubdtype(c.dtype, jnp.floating) else _FLOAT64 for c in chunks]
-    is_wide = xp is np or (_FLOAT64 in dtypes and jax.config.jax_enable_x64)
-    dtype = np.float64 if is_wide else np.float32
-    return xp.concatenate([chunk.astype(dtype) for chunk in chunks], axis=-1)
 
 
 class _Block(NamedTuple):
@@ -85,22 +32,27 @@ class _Block(NamedTuple):
 
 
 class Scatterer:
-    """Goes from the vector to leaves."""
+    """Gives the leaves in the order of a numbering's.
 
-    def __init__(
-        self, numbering: Numbering, is_free: np.ndarray[Any, Any], source: Indices
-    ) -> None:
-        size = int(is_free.sum())
-        changes = is_free | (source != np.arange(numbering.total))
+    Attributes:
+        rebuilt: The indices of the leaves that are made from the vector. The others are kept.
+        is_direct: Whether the leaves are just the vector's entries, as Python floats.
+        is_traced: Whether a fixed number that those leaves need is a tracer.
+    """
+
+    def __init__(self, choices: Choices) -> None:
+        numbering, source = choices.numbering, choices.source
+        size = choices.free.size + source.size - numbering.total
+        changes = (choices.is_free | choices.is_follower)[: numbering.total]
         rebuilt = [i for i in range(len(numbering.leaves)) if changes[numbering.span(i)].any()]
         for index in rebuilt:
             changes[numbering.span(index)] = True
         # Fixed numbers that a rebuilt leaf needs are appended to the vector.
-        needed = np.setdiff1d(source[changes], np.flatnonzero(is_free))
-        self.constants = _read(numbering, needed)
-        self.is_traced = isinstance(self.constants, _compat.Tracer)
-        position = np.cumsum(is_free) - 1
+        position = choices.entry_of.copy()
+        needed = np.unique(source[np.flatnonzero(changes & (position[: numbering.total] < 0))])
         position[needed] = size + np.arange(needed.size)
+        self.rebuilt, self.constants = rebuilt, numbering.read(needed)
+        self.is_traced = isinstance(self.constants, _compat.Tracer)
 
         alike: dict[LeafType, dict[int, Indices]] = {}
         for index in rebuilt:
@@ -118,15 +70,22 @@ class Scatterer:
         # An edit of one model's fixed array must not reach the next model.
         self.kept = [_protected(numbering.cursors[index].value) for index in kept]
         self.copied = [n for n, value in enumerate(self.kept) if _is_small_array(value)]
+        cursors = (numbering.cursors[index] for index in kept)
+        self.donatable = [cursor for cursor in cursors if can_be_donated(cursor.value)]
         order = np.argsort([*(i for members in alike.values() for i in members), *kept]).tolist()
         self.reorder = None if order == sorted(order) else operator.itemgetter(*order)
         # For the commonest model, nothing but free Python floats, the leaves are the vector.
-        self.is_direct = len(alike) == 1 and size == len(order) and not (self.arrays or kept)
-        self.is_direct &= all(leaf.is_python for leaf in alike) and not needed.size
+        self.is_direct = len(alike) == 1 and not (self.arrays or kept or choices.is_follower.any())
+        self.is_direct &= all(leaf.is_python for leaf in alike)
         self.cut = cutter_of_blocks(self._blocks, range(len(rebuilt)))
 
-    def in_leaf_order(self, made: list[Any], batch: tuple[int, ...]) -> list[Any]:
-        kept = self.kept.copy()
+    def leaves(self, vector: Any) -> list[Any]:
+        stays_on_host = type(vector) is np.ndarray and not self.is_traced
+        made = self._on_host(vector) if stays_on_host else self._on_device(vector)
+        kept, batch = self.kept.copy(), vector.shape[:-1]
+        for cursor in self.donatable:
+            if cursor.value.is_deleted():
+                require_not_donated(cursor.value, cursor)
         for index in self.copied:
             kept[index] = kept[index].copy()
         made = made + ([_broadcast(value, batch) for value in kept] if batch else kept)
@@ -135,10 +94,11 @@ class Scatterer:
     def _extended(self, vector: Any, xp: Any) -> Any:
         if not self.constants.size:
             return vector
-        constants = xp.broadcast_to(self.constants, vector.shape[:-1] + self.constants.shape)
+        shape = vector.shape[:-1] + self.constants.shape
+        constants = xp.broadcast_to(_compat.afresh(self.constants), shape)
         return xp.concatenate([vector.astype(constants.dtype), constants], axis=-1)
 
-    def on_host(self, vector: Any) -> list[Any]:
+    def _on_host(self, vector: Any) -> list[Any]:
         """Leaves never share memory with the vector, which an optimizer may go on to edit."""
         vector, made = self._extended(vector, np), []
         for leaf, positions in self.scalars:
@@ -155,7 +115,7 @@ class Scatterer:
             made.append(array if array.ndim else array.item() if leaf.is_python else array[()])
         return made
 
-    def on_device(self, vector: Any) -> list[Any]:
+    def _on_device(self, vector: Any) -> list[Any]:
         made = self.cut(vector)
         if made and isinstance(made[0], _compat.Tracer):
             # Tied leaves become one object, so that `map_parts` sees that they are shared. Concrete
@@ -188,21 +148,6 @@ def _first_equal(groups: Iterable[tuple[LeafType, list[Indices]]]) -> list[int]:
     keys = ((leaf, member.tobytes()) for leaf, members in groups for member in members)
     first: dict[tuple[LeafType, bytes], int] = {}
     return [first.setdefault(key, index) for index, key in enumerate(keys)]
-
-
-def _read(numbering: Numbering, needed: Indices) -> Any:
-    """The values of some numbers, in order. They are on the host, unless one is traced."""
-    chunks: list[Any] = [np.empty(0)]
-    bounds = np.searchsorted(needed, numbering.starts)
-    for index, leaf in enumerate(numbering.leaves):
-        if leaf and bounds[index] < bounds[index + 1]:
-            offsets = needed[bounds[index] : bounds[index + 1]] - numbering.starts[index]
-            value = numbering.cursors[index].value
-            if isinstance(value, _compat.Tracer):
-                chunks.append(leaf.numbers(value, jnp)[offsets])
-            else:
-                chunks.append(leaf.numbers(jax.device_get(value), np)[offsets].astype(np.float64))
-    return (jnp if any(isinstance(c, _compat.Tracer) for c in chunks) else np).concatenate(chunks)
 
 
 def _is_small_array(value: object) -> bool:

@@ -1,0 +1,143 @@
+"""Goes between a vector and its entries by name.
+
+`as_vector` takes whatever a user may give for a vector, and reads a mapping, a series or a table
+by its labels. `by_name` goes the other way. Neither imports the libraries that those come from.
+"""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sapwood import _compat
+from sapwood._batching import rows
+from sapwood._errors import LeafError, PathError, StructureError, listing, nearest, type_name
+from sapwood._parameters.choices import Choices
+from sapwood._rules import meanings
+
+_MOST_NAMES_COMPARED = 2000
+
+
+class Labels:
+    def __init__(self, choices: Choices) -> None:
+        self._numbering, self._free = choices.numbering, choices.free
+        self._names: list[str] | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """They are made only when they are needed, since there may be millions."""
+        if self._names is None:
+            self._names = self._numbering.names(self._free)
+        return self._names
+
+    def __str__(self) -> str:
+        return self._numbering.listing(self._free)
+
+    def order_of(self, labels: Sequence[Any], what: str) -> list[int]:
+        """For each entry of the vector, the place of its name among the labels."""
+        places = {label: place for place, label in enumerate(labels)}
+        if len(places) < len(labels):
+            [(label, _)] = collections.Counter(labels).most_common(1)
+            raise PathError(f"{what} has the label {label!r} more than once. Keep one of them.")
+        # Of too few labels, the first names already show one that is missing.
+        is_short = len(labels) + _MOST_NAMES_COMPARED < self._free.size
+        first = self._free[: len(labels) + _MOST_NAMES_COMPARED]
+        names = self._numbering.names(first) if is_short else self.names
+        missing = [name for name in names if name not in places]
+        if not missing and len(labels) == len(names):
+            return [places[name] for name in names]
+        known = set(names)
+        unknown = [] if is_short else [label for label in labels if label not in known]
+        if not unknown:
+            raise PathError(
+                f"{what} lacks {listing(missing, total=self._free.size - len(labels))}. To change "
+                "only some numbers, start from to_dict(ravel())."
+            )
+        hint = nearest(str(unknown[0]), missing[:_MOST_NAMES_COMPARED])
+        raise PathError(
+            f"{what} has {listing(map(repr, unknown))}, but no entry of the vector has such a "
+            f"name.{hint} Give exactly the entries in Parameters.names. To go from a model to its "
+            "vector, use ravel."
+        )
+
+    def as_vector(self, given: Any, method: str) -> Any:
+        """A float64 NumPy array or a JAX array, with the vector's entries along its last axis."""
+        vector = given
+        if type(given) is not np.ndarray and not isinstance(given, jax.Array):
+            vector = self._as_array(given, method)
+        if vector.dtype.kind in "cOSU":
+            raise LeafError(
+                f"{method} takes a vector of real numbers, but was given a {type_name(given)} of "
+                f"the dtype {vector.dtype}. To go from a model to its vector, use ravel."
+            )
+        if vector.dtype.names:
+            return self.as_vector({name: vector[name] for name in vector.dtype.names}, method)
+        if vector.shape[-1:] != self._free.shape:
+            raise StructureError(
+                f"{method} was given the shape {vector.shape}, but the last axis must have "
+                f"{self._free.size} entries: {self}."
+            )
+        return vector.astype(np.float64, copy=False) if type(vector) is np.ndarray else vector
+
+    def _as_array(self, given: Any, method: str) -> Any:
+        if (labelled := columns_of(given)) is not None:
+            labels, column = labelled
+            order = self.order_of(labels, f"The {type_name(given)} given to {method}")
+            return self._joined([column(labels[place]) for place in order])
+        if isinstance(given, tuple | list) and any(isinstance(x, _compat.Tracer) for x in given):
+            return jnp.stack(given)
+        if isinstance(given, _compat.REF_TYPES):
+            return given[...]
+        meanings.require_bare(given, "The vector", method)
+        return np.asarray(given)
+
+    def _joined(self, columns: list[Any]) -> Any:
+        """A single number goes with every row of the other columns."""
+        shapes = [np.shape(column) for column in columns]
+        shape = max(shapes, key=len, default=())
+        for name, column, own in zip(self.names, columns, shapes, strict=True):
+            meanings.require_bare(column, name, "a vector")
+            if own not in (shape, ()):
+                raise StructureError(
+                    f"{name} has the shape {own}, but {self.names[shapes.index(shape)]} has "
+                    f"{shape}. Give each name a number, or a column of one shape."
+                )
+        is_traced = any(isinstance(column, _compat.Tracer) for column in columns)
+        is_on_device = is_traced or {isinstance(column, jax.Array) for column in columns} == {True}
+        if is_on_device:
+            columns = [c if np.shape(c) == shape else jnp.full(shape, c) for c in columns]
+            return jnp.moveaxis(rows.join(columns), 0, -1)
+        return np.moveaxis(np.array([np.broadcast_to(c, shape) for c in columns]), 0, -1)
+
+    def by_name(self, vector: Any) -> dict[str, Any]:
+        """Concrete entries go to the host, where pandas and ArviZ expect them."""
+        if isinstance(vector, _compat.Tracer):
+            columns = rows.split(jnp.moveaxis(vector, -1, 0))
+        else:
+            on_host = np.moveaxis(on_the_host(vector), -1, 0)
+            columns = list(on_host.copy()) if on_host.ndim > 1 else on_host.tolist()
+        return dict(zip(self.names, columns, strict=True))
+
+
+def on_the_host(array: Any) -> Any:
+    return array if type(array) is np.ndarray else np.asarray(jax.device_get(array), float)
+
+
+def are_names(labels: Sequence[Any]) -> bool:
+    """A series or a table that was given no labels numbers its entries, and is read in order."""
+    return not labels or any(isinstance(label, str) for label in labels)
+
+
+def columns_of(given: Any) -> tuple[list[Any], Callable[[Any], Any]] | None:
+    """The labels of a mapping, a series or a table, and what reads each; None for anything else."""
+    if hasattr(given, "keys"):
+        labels = list(given.keys())
+        return (labels, given.__getitem__) if are_names(labels) else None
+    # xarray's `DataArray` keeps the labels of each axis in an index.
+    if getattr(given, "dims", ()) and (axis := given.dims[-1]) in getattr(given, "indexes", ()):
+        labels = list(given.indexes[axis])
+        return (labels, lambda label: given.sel({axis: label})) if are_names(labels) else None
+    return None

@@ -1,0 +1,132 @@
+"""Paths that go on into a leaf, such as `weights[2]`, `image[0, 1]` and `z.real`.
+
+`Parameters` names each number of an array in this way. `search` finds what such a pattern means,
+for `Parameters`, `get` and `update` alike, and an `Element` reads or replaces those numbers.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sapwood import _compat
+from sapwood._errors import LeafError, StructureError
+from sapwood._paths import patterns
+from sapwood._paths.cursor import Cursor
+from sapwood._paths.patterns import Selector
+from sapwood._rules import meanings
+from sapwood._rules.leaves import is_numeric, is_plain_data
+from sapwood._rules.wording import show
+from sapwood._steps import Label
+
+HALVES = ("real", "imag")
+_WIDENING = (np.integer, np.floating, np.complexfloating)
+
+_Key = tuple[int | slice, ...]
+
+
+class Element(NamedTuple):
+    """Some of the numbers of one leaf."""
+
+    cursor: Cursor
+    key: _Key  # This is a NumPy index.
+    half: str | None  # This is one of HALVES, or None for the whole of each number.
+    way: tuple[Selector, ...]  # These steps of the pattern led to the leaf.
+
+    @property
+    def path(self) -> str:
+        words = ", ".join("*" if isinstance(n, slice) else str(n) for n in self.key)
+        ending = f"[{words}]" * bool(words) + f".{self.half}" * bool(self.half)
+        return (self.cursor.path + ending).removeprefix(".")
+
+    @property
+    def value(self) -> Any:
+        numbers = self.cursor.value[self.key] if self.key else self.cursor.value
+        return getattr(numbers, self.half) if self.half else numbers
+
+    def leaf_with(self, value: Any) -> Any:
+        """A copy of the leaf with these numbers replaced. Its dtype widens rather than truncate."""
+        leaf = self.cursor.value
+        is_on_device = isinstance(leaf, jax.Array) or isinstance(value, _compat.Tracer)
+        value = self._vetted(value, keeps_meaning=meanings.is_array_subclass(leaf))
+        if is_on_device:
+            meanings.require_bare(leaf, self.cursor.label, "JAX")
+        new: Any = jnp.asarray(leaf) if is_on_device else np.array(leaf, subok=True)
+        if _rank(value) > _rank(new):
+            new = new.astype((jnp if is_on_device else np).result_type(new, value))
+        if not is_on_device:
+            (getattr(new, self.half) if self.half else new)[self.key] = value
+            return new if isinstance(leaf, np.ndarray) else type(leaf)(new)
+        if not self.half:
+            return new.at[self.key].set(value)
+        halves = {half: getattr(new, half) for half in HALVES}
+        halves[self.half] = halves[self.half].at[self.key].set(value)
+        return jax.lax.complex(*halves.values())
+
+    def _vetted(self, given: Any, keeps_meaning: bool) -> Any:
+        value = np.asarray(given) if isinstance(given, tuple | list) else given
+        is_number = is_numeric(value) and getattr(value, "dtype", np.dtype(int)).kind not in "OSU"
+        if not is_number or (self.half and np.iscomplexobj(value)):
+            raise LeafError(f"Cannot put {show(given)} at {self.path}. Give it a number that fits.")
+        if not keeps_meaning:
+            meanings.require_bare(value, f"The value for {self.path}", self.cursor.label)
+        shape = np.broadcast_to(0, np.shape(self.cursor.value))[self.key].shape
+        if np.shape(value) not in (shape[n:] for n in range(len(shape) + 1)):
+            raise StructureError(
+                f"{self.path} has the shape {shape}, but its new value has {np.shape(value)}. "
+                f"To change the shape, replace the whole of {self.cursor.label}."
+            )
+        return value
+
+
+def _rank(value: Any) -> int:
+    dtype = getattr(value, "dtype", type(value))
+    return max((n for n, kind in enumerate(_WIDENING) if jnp.issubdtype(dtype, kind)), default=-1)
+
+
+def _read_ending(selectors: tuple[Selector, ...]) -> tuple[_Key, str | None] | None:
+    """The index and the half that the last steps of a pattern spell, if they spell any."""
+    half = next((name for name in HALVES if selectors[-1].names == (name,)), None)
+    words = []
+    for selector in selectors[:-1] if half else selectors:
+        name = "*" if selector == patterns.ANY_STEP else next(iter(selector.names), "?")
+        words += (name.text if isinstance(name, Label) else str(name)).split(",")
+    try:
+        return tuple(slice(None) if word.strip() == "*" else int(word) for word in words), half
+    except ValueError:
+        return None
+
+
+def _fits(cursor: Cursor, key: _Key, half: str | None) -> bool:
+    value = cursor.value
+    if cursor.is_static or not is_plain_data(value) or (half and not np.iscomplexobj(value)):
+        return False
+    shape = np.shape(value)
+    pairs = zip(key, shape, strict=False)
+    return len(key) <= len(shape) and all(isinstance(n, slice) or -s <= n < s for n, s in pairs)
+
+
+def search(root: Cursor, selectors: tuple[Selector, ...]) -> tuple[list[Cursor], list[Element]]:
+    """The places that match, and the elements.
+
+    `*.centre[0]` means the same whether a centre is a tuple or an array. Bare wildcards go into an
+    array only if they would otherwise match nothing.
+    """
+    places, elements = patterns.search(root, selectors), []
+    for count in reversed(range(len(selectors))):
+        if (ending := _read_ending(selectors[count:])) is None:
+            break
+        if not places or any(selector.names for selector in selectors[count:]):
+            way = selectors[:count]
+            leaves = (cursor for cursor in patterns.search(root, way) if _fits(cursor, *ending))
+            elements += [Element(cursor, *ending, way) for cursor in leaves]
+    return places, elements
+
+
+def find(root: Cursor, pattern: object) -> tuple[list[Cursor], list[Element]]:
+    """As `search`, but it is an error if nothing matches."""
+    places, elements = search(root, patterns.parse(pattern))
+    if not places and not elements:
+        raise patterns.no_match(root, pattern)
+    return places, elements
