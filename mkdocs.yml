@@ -1,8 +1,11 @@
 site_name: sapwood
 nav:
   - index.md
+  - why.md
+  - tutorial.md
   - models.md
   - paths.md
+  - parameters.md
   - explaining.md
   - many-parts.md
   - speed.md

@@ -114,6 +114,29 @@ def unravel(library):
     return functools.partial(back, vector)
 
 
+_BOUNDS = {"one bound each": [(-1, None)], "mixed bounds": [(-1, None), (None, 99), (-1, 99)]}
+
+
+def with_bounds(which):
+    """The unconstrained Parameters of a model in which each of the 81 numbers has bounds."""
+    tree = build("sapwood plain")
+    if which == "no bounds":
+        return sw.Parameters(tree)
+    bounds = dict(zip(sw.paths(tree), itertools.cycle(_BOUNDS[which])))
+    return sw.Parameters(tree, bounds=bounds).unconstrained()
+
+
+def unravel_with_bounds(which):
+    parameters = with_bounds(which)
+    return functools.partial(parameters.unravel, parameters.ravel())
+
+
+def gradient_with_bounds(which):
+    parameters = with_bounds(which)
+    cost = jax.jit(jax.grad(lambda v: models.sum_of_squares(parameters.unravel(v))))
+    return finished(cost, jax.numpy.asarray(parameters.ravel()))
+
+
 def nothing_to_pack(which, tree):
     return finished((sw.jit if which == "sw.jit" else jax.jit)(models.sum_of_squares), tree)
 
@@ -138,6 +161,8 @@ WORK = {
     "jitted update, unpack and pack": update,
     "ravel": ravel,
     "unravel": unravel,
+    "unravel, unconstrained": unravel_with_bounds,
+    "jitted gradient, unconstrained": gradient_with_bounds,
     "flatten": flatten,
     "flatten, 200 trees in turn": flatten_new,
     "flatten, a static function": functools.partial(flatten_holding, jax.nn.relu),
@@ -160,6 +185,9 @@ NATIVE_ROWS = [
     Row("ravel", "Parameters", "ravel_pytree", 200, 1000),
     Row("ravel", "Parameters", "optree", 20, 100),
     Row("unravel", "Parameters", "optree", 6, 12),
+    Row("unravel, unconstrained", "one bound each", "no bounds", 1 / 3),
+    Row("unravel, unconstrained", "mixed bounds", "no bounds", 1 / 3),
+    Row("jitted gradient, unconstrained", "mixed bounds", "no bounds"),
     Row("flatten", "sapwood", PEER, 0.85, 1.0),
     Row("flatten", "sapwood slots", PEER, 0.85, 1.0),
     Row("flatten", "sapwood", "Equinox", 3.5),
@@ -188,4 +216,5 @@ PYTHON_ROWS = [
     Row("unflatten", "sapwood", "Equinox", 0.6, 1.0),
     Row("unflatten", "sapwood plain", "Equinox", 0.6, 1.0),
     Row("jit call, 81 Python floats", "sapwood plain", PEER),
+    Row("unravel, unconstrained", "mixed bounds", "no bounds", 1 / 3),
 ]

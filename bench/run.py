@@ -18,6 +18,7 @@ import jobs
 import many_parts
 import rows
 import scaling
+import spectra
 from timing import best_times
 
 import sapwood as sw
@@ -114,6 +115,8 @@ def main():
         "eager": lambda: many_parts.outside_a_trace([max(options.parts // 10, 1), options.parts]),
         "example": jobs.example,
         "fit": jobs.fit,
+        "bounds": lambda: scaling.bounded_programs([3, 9, 27, 80, 81]),
+        "lmfit": spectra.against_lmfit,
         "start-up": jobs.start_up,
         "autofit": jobs.autofit,
     }

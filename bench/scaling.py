@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import tracemalloc
 
 import jax
@@ -154,3 +155,19 @@ def plot(found, device, path):
     axis.grid(alpha=0.25)
     axis.legend(frameon=False)
     figure.savefig(path, dpi=110)
+
+
+def bounded_programs(counts):
+    """The operations that XLA is given for `unravel` and `log_jacobian`, for 81 numbers."""
+    tree, sizes = models.build("sapwood plain"), {}
+    for count in counts:
+        chosen = np.random.default_rng(0).permutation(sw.paths(tree))[:count].tolist()
+        kinds = itertools.cycle([(-1, None), (None, 99), (-1, 99)])
+        parameters = sw.Parameters(
+            tree, bounds=dict(zip(chosen, kinds, strict=False))
+        ).unconstrained()
+        sizes[f"{count} bounded"] = {
+            each.__name__: jax.jit(each).lower(parameters.ravel()).as_text().count("stablehlo.")
+            for each in (parameters.unravel, parameters.log_jacobian)
+        }
+    return sizes

@@ -7,7 +7,7 @@ from support import ROOT
 
 import sapwood as sw
 
-RUN_WITH_THEIR_LIBRARIES = {"integrations.md", "autofit.md"}
+RUN_WITH_THEIR_LIBRARIES = {"integrations.md", "autofit.md", "tutorial.md"}
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "docs").glob("*.md")}
 
 

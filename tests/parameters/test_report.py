@@ -148,6 +148,11 @@ def test_the_text_is_aligned_with_the_digits_that_the_errors_justify():
     )
 
 
+def test_a_row_says_what_its_bare_number_leaves_out():
+    p = sw.Parameters(Pair(1.0, np.ma.masked_less([0.0, 1.0], 1)), fixed="b")
+    assert "b[0]  fixed  0      has a mask" in str(p.report([1.0]))
+
+
 def test_users_text_stays_text_in_html():
     class Cells(html.parser.HTMLParser):
         tags, texts = set(), []
@@ -184,6 +189,7 @@ def test_an_unknown_row(name):
         (BEST, [0.1, 0.1], sw.StructureError, ["(2,)", "np.diag"]),
         (BEST, "wide", sw.StructureError, ["'wide'"]),
         (BEST, np.diag([1, -1]), sw.OptionError, ["negative variance for a.fwhm"]),
+        (BEST, np.linalg.cholesky(COVARIANCE), sw.OptionError, ["symmetric for a.flux, a.fwhm"]),
         (np.ones((5, 2)), COVARIANCE, sw.OptionError, ["chain", "(5, 2)"]),
         (np.ones((1, 2)), None, sw.StructureError, ["two samples"]),
         (np.ones(3), None, sw.StructureError, ["report", "2 entries"]),

@@ -107,6 +107,7 @@ def test_fill_tells_of_what_it_cannot_honour():
     assert "for b, which follows a" in message
     with raises(sw.PathError, "'c'", "function"):
         p.fill({"c": 1}, 0)
+    assert p.fill({}, {"any": "object"}).tolist() == [{"any": "object"}]
 
 
 @both_ways

@@ -210,6 +210,9 @@ def test_a_function_may_read_a_derived_value_beside_its_own_follower():
     line = sw.register_model(Line(1.0, 1.0), derived=True)
     back = sw.Parameters(line, tied={"flux": lambda m: 6 * m.sigma}).unravel([4.0])
     assert (back.flux, back.height) == (12, 3)
+    with raises(sw.PathError, "derived", "lambda m: sapwood.get(m, 'sigma')"):
+        sw.Parameters(line, tied={"flux": "sigma"})
+    assert tied_up(line, {"flux": lambda m: sw.get(m, "sigma")}).flux == 0.5
 
 
 def test_a_function_never_sees_a_stale_value_that_it_reads():
@@ -239,6 +242,7 @@ def test_one_function_is_called_once():
         ({"w[0]": lambda m: m.w.sum()}, sw.StructureError, ["cycle: w -> w"]),
         ({"a": lambda m: m.b, "b": lambda m: m.typo}, sw.OptionError, ["for b fails", "typo"]),
         ({"a": lambda: 1.0}, sw.OptionError, ["for a fails", "whole model"]),
+        ({"a": lambda m: random.random()}, sw.OptionError, ["for a", "from call to call"]),
         ({"a": lambda m: None}, sw.LeafError, ["for a gave None"]),
         ({"a": lambda m: 1j}, sw.LeafError, ["for a", "real"]),
         ({"a": lambda m: m.w}, sw.StructureError, ["for a", "(2,)"]),

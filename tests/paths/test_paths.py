@@ -254,6 +254,8 @@ def test_update_reaches_into_an_array_and_truncates_nothing(xp):
     assert sw.update(model, {"w[0, 0]": 1j}).w[0, 0] == 1j
     with raises(sw.StructureError, "w[0] has the shape (2,)", "(3,)"):
         sw.update(model, {"w[0]": np.ones(3)})
+    with raises(sw.LeafError, "300 at w[0]", "int8"):
+        sw.update(Bag(w=np.ones(2, np.int8)), {"w[0]": 300})
     for value in (None, "3", np.ma.masked):
         with raises(sw.LeafError, "w[0, 1]"):
             sw.update(model, {"w[0, 1]": value})

@@ -20,7 +20,7 @@ from sapwood._parameters.choices import Choices
 from sapwood._parameters.numbering import Array, Indices, LeafType, numbers_of
 from sapwood._paths import ordering
 from sapwood._paths.cursor import Cursor
-from sapwood._rules import classes
+from sapwood._rules import classes, meanings
 from sapwood._rules.leaves import epsilon
 
 PERCENTILES = (16, 84)
@@ -33,6 +33,13 @@ class Leaf(NamedTuple):
     path: str
     real_shape: tuple[int, ...]
     is_complex: bool
+    remark: str = ""  # This tells of what the bare numbers leave out, such as a unit.
+
+    @classmethod
+    def at(cls, cursor: Cursor, leaf: LeafType) -> "Leaf":
+        meaning = meanings.meaning_of(cursor.value)
+        remark = f"has {meaning.words}" if meaning else ""
+        return cls(cursor.path, leaf.real_shape, leaf.is_complex, remark)
 
 
 class Derived:
@@ -41,7 +48,8 @@ class Derived:
     Attributes:
         entries: The entries of the extended vector that the part holds.
         leaves: The leaves of the derived values, as they are in the best model.
-        epsilon: The relative precision of the coarsest of those.
+        size: How many numbers those hold.
+        epsilon: The relative precision of the coarsest of them.
     """
 
     def __init__(self, choices: Choices, owner: Cursor, names: list[str], best: list[Any]) -> None:
@@ -51,25 +59,31 @@ class Derived:
         self._rebuild = ordering.rebuilder(owner, _compat.structure(owner.value).unflatten)
         entries = np.unique(choices.entry_of[numbers_of([numbering.at(owner)])])
         self.entries: Indices = entries[entries >= 0]
-        typed = list(self._typed_leaves(best))
-        self.leaves = [Leaf(at.path, leaf.real_shape, leaf.is_complex) for at, leaf in typed]
+        typed = list(self._typed_leaves(self._values(best)))
+        self.leaves = [Leaf.at(cursor, leaf) for cursor, leaf in typed]
         self.epsilon = max((epsilon(leaf.dtype) for _, leaf in typed), default=0.0)
         self._shapes = [leaf.real_shape for leaf in self.leaves]
+        self.size = sum(map(math.prod, self._shapes))
 
-    def _typed_leaves(self, leaves: list[Any]) -> Iterator[tuple[Cursor, LeafType]]:
+    def _values(self, leaves: list[Any]) -> list[Any]:
         part = self._rebuild([leaves[index] for index in self._indices])
-        for name in self._names:
-            # Not every branch of a constructor sets every attribute.
-            value = Cursor(getattr(part, name, None), _steps.step(name), self._owner)
-            for cursor in value.leaves():
+        # Not every branch of a constructor sets every attribute.
+        return [getattr(part, name, None) for name in self._names]
+
+    def _typed_leaves(self, values: list[Any]) -> Iterator[tuple[Cursor, LeafType]]:
+        for name, value in zip(self._names, values, strict=True):
+            for cursor in Cursor(value, _steps.step(name), self._owner).leaves():
                 if leaf := LeafType.of(cursor.value):
                     yield cursor, leaf
 
     def numbers(self, leaves: list[Any]) -> Array:
         """They are NaN where the attributes take another form than in the best model."""
-        typed = list(self._typed_leaves(leaves))
+        values = self._values(leaves)
+        if len(values) == self.size and all(isinstance(value, float) for value in values):
+            return np.array(values)
+        typed = list(self._typed_leaves(values))
         if [leaf.real_shape for _, leaf in typed] != self._shapes:
-            return np.full(sum(map(math.prod, self._shapes)), np.nan)
+            return np.full(self.size, np.nan)
         chunks = [leaf.numbers(cursor.value, np) for cursor, leaf in typed]
         return np.concatenate([np.empty(0), *chunks], dtype=float, casting="unsafe")
 
@@ -148,6 +162,14 @@ def as_covariance(given: Any, names: labels.Labels, choices: Choices) -> Array:
             f"The covariance has a negative variance for {choices.numbering.listing(negative)}. An "
             "inverse Hessian has that away from a minimum. Fit on, or fix what the data leave open."
         )
+    errors = np.sqrt(np.diag(matrix))
+    with np.errstate(invalid="ignore"):
+        is_lopsided = abs(matrix - matrix.T) > 0.1 * np.outer(errors, errors)
+    for pair in np.argwhere(is_lopsided)[:1]:
+        raise OptionError(
+            f"The covariance is not symmetric for {choices.numbering.listing(choices.free[pair])}. "
+            "From a Jacobian J of the scaled residuals, it is np.linalg.inv(J.T @ J)."
+        )
     return matrix
 
 
@@ -160,8 +182,7 @@ def of_point(fit: Fit, vector: Array, covariance: Array | None) -> Estimates:
         return Estimates(_leaves_of(parts), value, None, None)
     errors = [np.sqrt(np.diag(covariance))]
     if value.size > vector.size:
-        counts = [extended.size - vector.size]
-        counts += [sum(math.prod(leaf.real_shape) for leaf in part.leaves) for part in parts]
+        counts = [extended.size - vector.size, *(part.size for part in parts)]
         slopes = _slopes(fit, parts, vector, _steps_for(fit, parts, vector, errors[0]))
         errors += [_propagated(*each, covariance) for each in zip(slopes, counts, strict=True)]
     return Estimates(_leaves_of(parts), value, np.concatenate(errors), None)

@@ -166,10 +166,10 @@ class Formulas:
         return on_device(jnp.asarray(vector, float))
 
     def _row_by_row(self, vectors: Array) -> Array:
-        rows = np.empty((*vectors.shape[:-1], vectors.shape[-1] + self._blank.size))
+        extended = np.empty((*vectors.shape[:-1], vectors.shape[-1] + self._blank.size))
         for index in np.ndindex(vectors.shape[:-1]):
-            rows[index] = self._on_host(vectors[index])
-        return rows
+            extended[index] = self._on_host(vectors[index])
+        return extended
 
     def _on_host(self, vector: Array) -> Array:
         values = self._blank.copy()

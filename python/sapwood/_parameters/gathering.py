@@ -49,7 +49,8 @@ class Gatherer:
             taken = np.flatnonzero(is_free[numbering.span(index)])
             if leaf and taken.size:
                 span = slice(size, size := size + taken.size)
-                self._sources.append(_Source(position[cursor], cursor, leaf, compact(taken), span))
+                chosen = compact(taken) if leaf.real_shape else slice(None)
+                self._sources.append(_Source(position[cursor], cursor, leaf, chosen, span))
         # The backend writes the real scalars as it walks, and hands the other leaves back.
         scalars = [source for source in self._sources if not source.leaf.real_shape]
         self._arrays = [source for source in self._sources if source.leaf.real_shape]

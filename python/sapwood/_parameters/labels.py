@@ -83,12 +83,13 @@ class Labels:
         return vector.astype(np.float64, copy=False) if type(vector) is np.ndarray else vector
 
     def _as_array(self, given: Any, method: str) -> Any:
+        if isinstance(given, tuple | list):
+            is_traced = any(issubclass(kind, _compat.Tracer) for kind in set(map(type, given)))
+            return jnp.stack(given) if is_traced else np.asarray(given)
         if (labelled := columns_of(given)) is not None:
             labels, column = labelled
             order = self.order_of(labels, f"The {type_name(given)} given to {method}")
             return self._joined([column(labels[place]) for place in order])
-        if isinstance(given, tuple | list) and any(isinstance(x, _compat.Tracer) for x in given):
-            return jnp.stack(given)
         if isinstance(given, _compat.REF_TYPES):
             return given[...]
         meanings.require_bare(given, "The vector", method)

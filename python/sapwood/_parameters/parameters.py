@@ -174,7 +174,8 @@ class Parameters(Generic[_Model]):
             >>> parameters.fill({"centre": 0.5}, default=parameters.ravel())
             array([0.5, 1. ])
         """
-        if labels.columns_of(default) is not None and len(default):
+        labelled = labels.columns_of(default)
+        if labelled and not set(labelled[0]).isdisjoint(self._labels.names):
             default = self._labels.as_vector(default, "fill")
         return spreading.fill(self._choices, values, default)
 

@@ -55,14 +55,15 @@ class Report(Mapping[str, Row]):
     """The arguments are a stored format.
 
     Args:
-        leaves: The path, the shape of the real numbers and whether it is complex, for each leaf.
+        leaves: The fields of a `Leaf` for each one.
         columns: For each number, its `role`, `value`, `bounds`, `place` among them and `leader`,
             which is -1 unless it copies a number. It may also have an `error` and an `interval`.
         basis: A sentence that says where the errors come from.
     """
 
     def __init__(self, leaves: Sequence[Any], columns: dict[str, Array], basis: str) -> None:
-        self._leaves, self._columns, self._basis = list(map(Leaf._make, leaves)), columns, basis
+        self._leaves = [Leaf(*leaf) for leaf in leaves]
+        self._columns, self._basis = columns, basis
         sizes = (math.prod(leaf.real_shape) for leaf in self._leaves)
         self._starts = [0, *itertools.accumulate(sizes)]
 
@@ -77,7 +78,8 @@ class Report(Mapping[str, Row]):
 
     def _name(self, number: int) -> str:
         index = bisect.bisect_right(self._starts, number) - 1
-        return names_in(*self._leaves[index], [number - self._starts[index]])[0]
+        path, real_shape, is_complex, _ = self._leaves[index]
+        return names_in(path, real_shape, is_complex, [number - self._starts[index]])[0]
 
     @functools.cached_property
     def _index_of(self) -> dict[str, int]:
@@ -110,7 +112,7 @@ class Report(Mapping[str, Row]):
         on_bound = own["place"] in (_ON_LOWER, _ON_UPPER)
         return Row(name, _ROLES[own["role"]], own["value"], own.get("error"), interval, on_bound)
 
-    def _line(self, number: int) -> list[str]:
+    def _line(self, number: int, remark: str) -> list[str]:
         own = {key: column[number].tolist() for key, column in self._columns.items()}
         figures = [
             own["value"],
@@ -120,7 +122,7 @@ class Report(Mapping[str, Row]):
         cells = digits.to_the_error(figures, own.get("error"))
         if own["role"] == _FIXED:
             cells[1:] = [""] * len(cells[1:])
-        notes = [_PLACES[own["place"]]]
+        notes = [_PLACES[own["place"]], remark]
         if own["role"] == _TIED:
             notes.append(f"= {self._name(own['leader'])}" if own["leader"] >= 0 else "computed")
         if np.isfinite(own["bounds"]).any() and (own["role"] == _FREE or own["place"]):
@@ -137,7 +139,7 @@ class Report(Mapping[str, Row]):
                 note = f"{stop - start:,} numbers"
                 yield [leaf.path, _ROLES[roles[0]], *[""] * figures, note], stop - start
             else:
-                yield from ((self._line(number), 1) for number in range(start, stop))
+                yield from ((self._line(number, leaf.remark), 1) for number in range(start, stop))
 
     def _table(self) -> tuple[list[Sequence[str]], list[str]]:
         figures = ["value", *["error"] * ("error" in self._columns)]
@@ -212,7 +214,7 @@ def report_of(choices: Choices, bounds: Bounds, estimates: Estimates, basis: str
     places = _places(columns["value"], columns.get("error"), columns["bounds"], start, rounding)
     columns["place"] = np.where(entries >= 0, places, np.int8(0))
     leaves = [
-        Leaf(cursor.path, leaf.real_shape, leaf.is_complex)
+        Leaf.at(cursor, leaf)
         for cursor, leaf in zip(numbering.cursors, numbering.leaves, strict=True)
         if leaf
     ]

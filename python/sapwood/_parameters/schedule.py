@@ -57,9 +57,11 @@ def by_trial(attempt: Attempt, spans: list[slice], values: Array) -> list[list[i
         return dict(zip(functions, outcomes, strict=True))
 
     def first_read(function: int) -> int:
-        for count, other in enumerate(pending, 1):
+        for count in range(len(pending) + 1):
             if _varies(trials([function], pending[:count])[function]):
-                return other
+                if not count:  # Nothing was moved, so the function is not pure.
+                    break
+                return pending[count - 1]
         error = attempt([function], values)[0]
         raise Failure(function) from error if isinstance(error, Exception) else None
 

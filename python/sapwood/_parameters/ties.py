@@ -13,6 +13,7 @@ import numpy as np
 from sapwood._errors import PathError, StructureError, brief
 from sapwood._parameters import pairing
 from sapwood._parameters.numbering import Indices, Match, Numbering, Numbers, numbers_of
+from sapwood._paths import patterns
 
 _MOST_LINKS = 12  # An error names this many numbers of a cycle.
 
@@ -73,7 +74,14 @@ def _copies(
             "function of the model. To hold it at a value, set that in the model and use fixed=."
         )
     words = f"{tie.pattern!r}: {tie.leader!r}"
-    leaders = pairing.leaders_for(tie.followers, numbering.find_some(tie.leader), words, doubts)
+    try:
+        offered = numbering.find_some(tie.leader)
+    except PathError as error:
+        if not any(patterns.derived_matches(numbering.root, patterns.parse(tie.leader))):
+            raise
+        fix = f"Or follow it with a function: lambda m: sapwood.get(m, {tie.leader!r})."
+        raise PathError(f"{error} {fix}") from None
+    leaders = pairing.leaders_for(tie.followers, offered, words, doubts)
     # A pattern may take in the leader along with its followers, as "*.sigma" does.
     pairs = [pair for pair in zip(tie.followers, leaders, strict=True) if not _is_same(*pair)]
     if not pairs:

@@ -24,7 +24,7 @@ def vet_parts(root: Cursor) -> None:
     seen: set[type] = set()
     for cursor in root.walk():
         value = cursor.value
-        if cursor.is_static:
+        if cursor.is_static or type(value) is float:
             continue
         if cursor.inner is None and classes.can_register(type(value)):  # It would be left out.
             raise LeafError(f"Cannot see inside {cursor.label}: {leaf_problem(value)}")

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sapwood import _compat
-from sapwood._errors import LeafError, StructureError
+from sapwood._errors import LeafError, StructureError, first_line
 from sapwood._paths import patterns
 from sapwood._paths.cursor import Cursor
 from sapwood._paths.patterns import Selector
@@ -53,9 +53,19 @@ class Element(NamedTuple):
         if is_on_device:
             meanings.require_bare(leaf, self.cursor.label, "JAX")
         new: Any = jnp.asarray(leaf) if is_on_device else np.array(leaf, subok=True)
+        try:
+            return self._written(new, value)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise LeafError(
+                f"Cannot put {show(value)} at {self.path}, in {show(leaf)} ({first_line(error)}). "
+                f"Convert the value, or replace the whole of {self.cursor.label}."
+            ) from error
+
+    def _written(self, new: Any, value: Any) -> Any:
+        leaf, is_on_host = self.cursor.value, isinstance(new, np.ndarray)
         if _rank(value) > _rank(new):
-            new = new.astype((jnp if is_on_device else np).result_type(new, value))
-        if not is_on_device:
+            new = new.astype((np if is_on_host else jnp).result_type(new, value))
+        if is_on_host:
             (getattr(new, self.half) if self.half else new)[self.key] = value
             return new if isinstance(leaf, np.ndarray) else type(leaf)(new)
         if not self.half:

@@ -1,0 +1,147 @@
+"""Fit three spectra of one galaxy at once: first by least squares, then with a short chain.
+
+Each spectrum has H-alpha and the two [N II] lines beside it. All nine lines share one redshift and
+one velocity dispersion. The data are simulated. The plot goes to spectra_fit.png in the current
+folder.
+"""
+
+import blackjax
+import jax
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+import scipy.optimize
+
+import sapwood as sw
+
+jax.config.update("jax_enable_x64", True)  # A redshift needs more digits than float32 has.
+
+LIGHT = 299_792.458  # km/s
+WAVELENGTHS = np.linspace(6820, 6960, 280)  # angstroms
+NOISE = 0.25
+
+
+class Motion:
+    def __init__(self, redshift: float, dispersion: float):
+        self.redshift, self.dispersion = redshift, dispersion
+
+
+class Line:
+    def __init__(self, rest: float, flux: float, motion: Motion):
+        self.rest, self.flux, self.motion = rest, flux, motion
+        self.width = rest * (1 + motion.redshift) * motion.dispersion / LIGHT
+
+    def profile(self):
+        offset = (WAVELENGTHS - self.rest * (1 + self.motion.redshift)) / self.width
+        return self.flux * jnp.exp(-(offset**2) / 2) / (self.width * np.sqrt(2 * np.pi))
+
+
+class Spectrum:
+    def __init__(self, continuum: float, alpha: Line, strong: Line, weak: Line):
+        self.continuum, self.alpha, self.strong, self.weak = continuum, alpha, strong, weak
+
+    def predict(self):
+        return self.continuum + sw.sum_parts(Line.profile, [self.alpha, self.strong, self.weak])
+
+
+def galaxy(motion, **regions):
+    """A spectrum for each region, from its continuum and its fluxes of H-alpha and [N II] 6583."""
+    model = {
+        name: Spectrum(
+            continuum,
+            alpha=Line(6562.80, alpha, motion),
+            strong=Line(6583.45, nitrogen, motion),
+            weak=Line(6548.05, nitrogen / 3, motion),
+        )
+        for name, (continuum, alpha, nitrogen) in regions.items()
+    }
+    return sw.register_model(model, derived="width", static="rest")
+
+
+def observe():
+    regions = {"core": (2.0, 60.0, 45.0), "arm": (1.0, 40.0, 12.0), "edge": (0.3, 12.0, 1.5)}
+    truth, noise = galaxy(Motion(0.05, 110.0), **regions), np.random.default_rng(0)
+    return {name: noise.normal(spectrum.predict(), NOISE) for name, spectrum in truth.items()}
+
+
+def residuals(model, data):
+    return jnp.concatenate([(model[name].predict() - data[name]) / NOISE for name in data])
+
+
+def third_of_strong(name):
+    return lambda model: model[name].strong.flux / 3
+
+
+def choose_parameters(data):
+    start = galaxy(Motion(0.0497, 150.0), **dict.fromkeys(data, (1.0, 20.0, 10.0)))
+    return sw.Parameters(
+        start,
+        shared=True,
+        tied={f"{name}.weak.flux": third_of_strong(name) for name in data},
+        bounds={"**.flux": (0, None), "**.dispersion": (10, 500)},
+    )
+
+
+def least_squares(parameters, data):
+    """The best vector and its covariance."""
+    misfit = jax.jit(lambda vector: residuals(parameters.unravel(vector), data))
+    slopes = jax.jit(jax.jacfwd(misfit))
+    result = scipy.optimize.least_squares(
+        misfit, parameters.ravel(), slopes, bounds=parameters.bounds.T, x_scale="jac"
+    )
+    return result.x, np.linalg.inv(result.jac.T @ result.jac)
+
+
+def sample(parameters, data, best, covariance, steps=1000):
+    """A chain of vectors, with priors that are flat between the bounds."""
+    anywhere = parameters.unconstrained()
+
+    def log_density(vector):
+        chi_squared = jnp.sum(residuals(anywhere.unravel(vector), data) ** 2)
+        return anywhere.log_jacobian(vector) - chi_squared / 2
+
+    def unconstrain(vector):
+        return anywhere.ravel(parameters.unravel(vector))
+
+    # The fit's own errors tell the sampler how far to step, so it needs no warm-up.
+    scales = unconstrain(best + np.sqrt(np.diag(covariance))) - unconstrain(best)
+    nuts = blackjax.nuts(log_density, step_size=0.5, inverse_mass_matrix=scales**2)
+
+    def step(state, key):
+        state, _ = nuts.step(key, state)
+        return state, state.position
+
+    keys = jax.random.split(jax.random.key(0), steps)
+    _, chain = jax.lax.scan(step, jax.jit(nuts.init)(unconstrain(best)), keys)
+    return parameters.ravel(anywhere.unravel(np.asarray(chain)))
+
+
+def plot(parameters, data, best, chain, path):
+    predict = jax.jit(lambda v: {n: s.predict() for n, s in parameters.unravel(v).items()})
+    fitted, drawn = predict(best), jax.vmap(predict)(chain)
+    figure, axes = plt.subplots(len(data), sharex=True, figsize=(8, 6), layout="constrained")
+    for axis, name in zip(axes, data, strict=True):
+        axis.step(WAVELENGTHS, data[name], where="mid", color="grey", linewidth=0.8, label="data")
+        axis.plot(WAVELENGTHS, fitted[name], color="C3", linewidth=1, label="best fit")
+        band = np.percentile(drawn[name], [2.5, 97.5], axis=0)
+        axis.fill_between(WAVELENGTHS, *band, color="C3", alpha=0.3, label="95% of the chain")
+        axis.set(title=name, ylabel="flux density")
+    axes[0].legend()
+    axes[-1].set_xlabel("wavelength, Å")
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    data = observe()
+    parameters = choose_parameters(data)
+    best, covariance = least_squares(parameters, data)
+    print(parameters.report(best, covariance))
+
+    chain = sample(parameters, data, best, covariance)
+    print(f"\n{parameters.report(chain)}\n")
+    plot(parameters, data, best, chain, "spectra_fit.png")
+    print("saved spectra_fit.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,136 @@
+"""Values and standard errors of whole fits, against lmfit and NIST; and pandas and ArviZ."""
+
+import pathlib
+import re
+import textwrap
+
+import arviz
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.optimize
+import xarray
+from pages import run_page
+from support import ROOT, Bag, raises
+
+import sapwood as sw
+
+
+@pytest.fixture
+def spectra(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    import spectra
+
+    return spectra
+
+
+@pytest.fixture
+def x64():
+    before = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", before)
+
+
+def test_the_example_agrees_with_lmfit(spectra):
+    with spectra.example() as ours:
+        data = ours.observe()
+        parameters = ours.choose_parameters(data)
+        report = parameters.report(*ours.least_squares(parameters, data))
+        theirs = spectra.with_lmfit(ours, data).params
+    assert (parameters.size, len(report), len(theirs)) == (11, 23, 23)
+    for name, row in report.items():
+        other = theirs[name.rpartition("motion.")[2].replace(".", "_")]
+        assert row.value == pytest.approx(other.value, abs=1e-3 * row.error)
+        assert row.error == pytest.approx(other.stderr, rel=1e-4)
+
+
+def test_the_examples_chain_agrees_with_its_fit(spectra, monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
+    with spectra.example() as ours:
+        ours.main()
+    printed = capsys.readouterr().out
+    assert (tmp_path / "spectra_fit.png").stat().st_size > 10_000
+
+    figures = re.findall(r"^(\S+) +(?:free|tied|derived) +(\S+) +(\S+)", printed, re.MULTILINE)
+    assert len(figures) == 2 * 23
+    for (name, *fitted), (_, *sampled) in zip(figures[:23], figures[23:]):
+        (value, error), (median, deviation) = map(float, fitted), map(float, sampled)
+        assert abs(median - value) < error / 2 and 0.7 < deviation / error < 1.3, name
+
+
+def test_the_tutorial_runs_and_quotes_the_example(monkeypatch, tmp_path):
+    run_page("docs/tutorial.md", monkeypatch, tmp_path)
+    page = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
+    source = (ROOT / "examples" / "fit_spectra.py").read_text(encoding="utf-8")
+    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        assert block in source or textwrap.indent(block, "    ") in source, block
+
+
+class Misra1a:
+    def __init__(self, b1: float, b2: float):
+        self.b1, self.b2 = b1, b2
+
+    def __call__(self, x):
+        return self.b1 * (1 - jnp.exp(-self.b2 * x))
+
+
+class Eckerle4:
+    def __init__(self, b1: float, b2: float, b3: float):
+        self.b1, self.b2, self.b3 = b1, b2, b3
+
+    def __call__(self, x):
+        return self.b1 / self.b2 * jnp.exp(-0.5 * ((x - self.b3) / self.b2) ** 2)
+
+
+@pytest.mark.parametrize("is_unconstrained", [False, True])
+@pytest.mark.parametrize("start", [0, 1])
+@pytest.mark.parametrize("problem", [Misra1a, Eckerle4])
+def test_certified_values_and_standard_errors(x64, problem, start, is_unconstrained):
+    path = pathlib.Path(__file__).parent / "nist" / f"{problem.__name__}.dat"
+    rows = re.findall(r"^ +b\d = (.*)", path.read_text(), re.MULTILINE)
+    *starts, values, errors = np.loadtxt(rows, unpack=True)
+    y, x = np.loadtxt(path, skiprows=60, unpack=True)
+
+    p = sw.Parameters(sw.register_model(problem(*starts[start])), bounds={"*": (0, None)})
+    p = p.unconstrained() if is_unconstrained else p
+    misfit = jax.jit(lambda vector: p.unravel(vector)(x) - y)
+    tight = dict.fromkeys(("xtol", "ftol", "gtol"), 1e-15)
+    result = scipy.optimize.least_squares(
+        misfit, p.ravel(), jax.jit(jax.jacfwd(misfit)), p.bounds.T, x_scale="jac", **tight
+    )
+    variance = 2 * result.cost / (len(x) - p.size)
+    report = p.report(result.x, variance * np.linalg.inv(result.jac.T @ result.jac))
+    np.testing.assert_allclose([row.value for row in report.values()], values, rtol=1e-7)
+    np.testing.assert_allclose([row.error for row in report.values()], errors, rtol=1e-6)
+
+
+@pytest.fixture
+def parameters():
+    return sw.Parameters(Bag(a=1.0, w=np.ones((1, 2))))
+
+
+def test_pandas_takes_to_dict_and_is_read_by_its_labels(parameters):
+    p, chain = parameters, jnp.arange(12.0).reshape(4, 3)
+    series, table = pd.Series(p.to_dict(chain[1])), pd.DataFrame(p.to_dict(chain))
+    assert {series.dtype, *table.dtypes} == {np.dtype(float)}
+    assert p.unravel(series[::-1]).w.tolist() == [[4, 5]]
+    assert p.ravel(p.unravel(table[p.names[::-1]])).tolist() == chain.tolist()
+    assert p.unravel(pd.Series([7.0, 8.0, 9.0])).a == 7
+    with raises(sw.PathError, "'a' more than once"):
+        p.unravel(pd.concat([series, series]))
+
+    scaled = table * [1, 2, 3]
+    report = p.report(scaled.mean()[::-1], scaled.cov().iloc[[1, 2, 0], ::-1])
+    np.testing.assert_allclose(pd.DataFrame(report.values()).error, scaled.std())
+
+
+def test_arviz_takes_to_dict_and_is_read_by_its_labels(parameters):
+    p, chains = parameters, np.random.default_rng(0).normal([1, 2, 3], 0.1, (2, 50, 3))
+    trace = arviz.from_dict({"posterior": p.to_dict(chains)})
+    means = arviz.summary(trace, kind="stats", round_to="none")["mean"]
+    np.testing.assert_allclose(p.ravel(p.unravel(means)), chains.mean(axis=(0, 1)))
+    assert p.ravel(p.unravel(trace.posterior)).tolist() == chains.tolist()
+    assert p.unravel(xarray.DataArray([3.0, 2.0, 1.0], coords={"name": p.names[::-1]})).a == 1
