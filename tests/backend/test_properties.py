@@ -125,6 +125,22 @@ def test_jit_and_pack_agree_with_jax(recipe):
         assert_same_tree(found, expected)
 
 
+frees_integers = pytest.mark.filterwarnings("ignore:The integers in .* are free")
+
+
+@frees_integers
+@given(NUMERIC_TREE)
+def test_a_shared_tree_is_one_set_of_names_that_get_and_report_take(recipe):
+    part = {"z": build(recipe), "a": 1.0}
+    p = sw.Parameters([part, Bag(held=part)], shared=True)
+    vector = np.arange(p.size, dtype=float)
+    back, report = p.unravel(vector), p.report(vector)
+    assert back[0] is back[1].held and structure(back[0]) == structure(part)
+    assert [sw.get(back, name) for name in p.names] == vector.tolist()
+    assert [report[name].value for name in p.names] == vector.tolist()
+
+
+@frees_integers
 @given(NUMERIC_TREE)
 def test_unravel_undoes_ravel(recipe):
     tree = build(recipe)
@@ -157,6 +173,7 @@ def other_backend():
         yield ask
 
 
+@frees_integers
 @given(ANY_TREE, ANY_TREE)
 def test_the_backends_agree_on_leaves_paths_equality_and_errors(other_backend, first, second):
     for pair in ((first, second), (second, second)):

@@ -256,11 +256,13 @@ def test_bad_functions(tied, error, words):
 
 
 def test_a_cycle_in_a_branch_is_refused_when_it_is_taken():
-    tied = {"b": lambda m: m.c + 1 if m.a > 1 else 0.0, "c": lambda m: m.b + 1}
+    tied = {"b": lambda m: jnp.where(m.a > 1, m.c + 1, 0.0), "c": lambda m: m.b + 1}
     p = sw.Parameters(Bag(a=0.0, b=0.0, c=0.0), tied=tied)
     assert p.unravel([0.5]).c == 1
     with raises(sw.StructureError, "cycle", "b", "c"):
         p.unravel([2.0])
+    under_trace = p.unravel(jnp.array([[0.5], [2.0]]))
+    assert under_trace.c[0] == 1 and np.isnan([under_trace.b[1], under_trace.c[1]]).all()
 
 
 def test_a_function_that_fails_later_is_named():

@@ -207,8 +207,14 @@ class Formulas:
         stages, tangled = self._traced_stages
         for stage in stages:
             values = run(stage, values)
-        if tangled:  # The trials found no cycle, so each round settles at least one of these.
-            values = jax.lax.fori_loop(0, len(tangled), lambda _, v: run(tangled, v), values)
+        if tangled:
+            # Each round settles at least one of these, and a last one confirms them. A cycle in a
+            # branch that the trials did not take never settles, and gives NaN.
+            before, values = jax.lax.fori_loop(
+                0, len(tangled) + 1, lambda _, v: (v[1], run(tangled, v[1])), (values, values)
+            )
+            is_settled = jnp.array_equal(values, before, equal_nan=True)
+            values = jnp.where(is_settled, values, jnp.nan)
         return jnp.concatenate([vector, values])
 
     def _find_traced_stages(self, extended: Any) -> tuple[list[list[int]], list[int]]:
