@@ -132,6 +132,7 @@ def odd_model():
     return {"a b": model, "t": {(1, 2): np.ones(2)}, "n": {3: np.complex64(1j)}, "real": 0.5}
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")  # JAX objects to a double in a float32 array.
 @pytest.mark.parametrize("model", [odd_model(), np.arange(2.0), 1 + 2j, 2.0])
 def test_get_update_and_report_take_every_name(model):
     p = sw.Parameters(model)

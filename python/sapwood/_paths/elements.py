@@ -68,6 +68,8 @@ class Element(NamedTuple):
         if is_on_host:
             (getattr(new, self.half) if self.half else new)[self.key] = value
             return new if isinstance(leaf, np.ndarray) else type(leaf)(new)
+        # NumPy rounds a double to the array's precision by itself, but JAX must be told to.
+        value = jnp.asarray(value, new.real.dtype if self.half else new.dtype)
         if not self.half:
             return new.at[self.key].set(value)
         halves = {half: getattr(new, half) for half in HALVES}
