@@ -65,16 +65,16 @@ class Element(NamedTuple):
         leaf, is_on_host = self.cursor.value, isinstance(new, np.ndarray)
         if _rank(value) > _rank(new):
             new = new.astype((np if is_on_host else jnp).result_type(new, value))
+        numbers = getattr(new, self.half) if self.half else new
         if is_on_host:
-            (getattr(new, self.half) if self.half else new)[self.key] = value
+            numbers[self.key] = value
             return new if isinstance(leaf, np.ndarray) else type(leaf)(new)
         # NumPy rounds a double to the array's precision by itself, but JAX must be told to.
-        value = jnp.asarray(value, new.real.dtype if self.half else new.dtype)
+        numbers = numbers.at[self.key].set(jnp.asarray(value, numbers.dtype))
         if not self.half:
-            return new.at[self.key].set(value)
-        halves = {half: getattr(new, half) for half in HALVES}
-        halves[self.half] = halves[self.half].at[self.key].set(value)
-        return jax.lax.complex(*halves.values())
+            return numbers
+        halves = (numbers, new.imag) if self.half == "real" else (new.real, numbers)
+        return jax.lax.complex(*halves)
 
     def _vetted(self, given: Any, keeps_meaning: bool) -> Any:
         value = np.asarray(given) if isinstance(given, tuple | list) else given
