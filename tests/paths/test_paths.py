@@ -259,3 +259,16 @@ def test_update_reaches_into_an_array_and_truncates_nothing(xp):
     for value in (None, "3", np.ma.masked):
         with raises(sw.LeafError, "w[0, 1]"):
             sw.update(model, {"w[0, 1]": value})
+
+
+@pytest.mark.parametrize("xp", [np, jnp])
+def test_update_wraps_no_integer(xp):
+    model = Bag(w=xp.ones(2, np.uint8))
+    for value in (-1, np.int64(300), np.array(-1), jnp.array(300), [300, 2]):
+        with raises(sw.LeafError, "w[*]", "uint8 holds 0 to 255"):
+            sw.update(model, {"w[*]": value})
+    assert sw.update(model, {"w[*]": [0, 255]}).w.tolist() == [0, 255]
+    traced = jax.jit(lambda n: sw.update(model, {"w[0]": n}).w)
+    with raises(sw.LeafError, "w[0]", "may not fit in uint8", "Convert the value"):
+        traced(300)
+    assert traced(np.uint8(200)).tolist() == [200, 1]

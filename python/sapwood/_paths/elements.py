@@ -65,6 +65,8 @@ class Element(NamedTuple):
         leaf, is_on_host = self.cursor.value, isinstance(new, np.ndarray)
         if _rank(value) > _rank(new):
             new = new.astype((np if is_on_host else jnp).result_type(new, value))
+        if jnp.issubdtype(new.dtype, np.integer):
+            _require_in_range(value, new.dtype)
         numbers = getattr(new, self.half) if self.half else new
         if is_on_host:
             numbers[self.key] = value
@@ -95,6 +97,16 @@ class Element(NamedTuple):
 def _rank(value: Any) -> int:
     dtype = getattr(value, "dtype", type(value))
     return max((n for n, kind in enumerate(_WIDENING) if jnp.issubdtype(dtype, kind)), default=-1)
+
+
+def _require_in_range(value: Any, dtype: Any) -> None:
+    """NumPy and JAX both wrap an array of integers that is too wide, so that 300 becomes 44."""
+    limits = jnp.iinfo(dtype)  # type: ignore[no-untyped-call]
+    if isinstance(value, _compat.Tracer):
+        if not np.can_cast(value.dtype, dtype):
+            raise OverflowError(f"a traced {value.dtype} may not fit in {dtype}")
+    elif any(not limits.min <= n <= limits.max for n in np.ravel(value).tolist()):
+        raise OverflowError(f"{dtype} holds {limits.min} to {limits.max}")
 
 
 def _read_ending(selectors: tuple[Selector, ...]) -> tuple[_Key, str | None] | None:
