@@ -75,7 +75,7 @@ def register_surveyed(cls: type, survey: Survey) -> Registration | None:
     if registration:
         registration.is_built_per_sample |= cls in survey.from_library
         registration.studied |= survey.studied.get(cls, set())
-        _add_computed(registration, survey.computed.get(cls, ()))
+        add_computed(registration, survey.computed.get(cls, ()))
     return registration
 
 
@@ -117,7 +117,7 @@ def _find_order(known: dict[Any, Any], names: Sequence[Any], obj: Any) -> Attrib
         computed = derived.study(obj, rules)
         with classes.lock:
             registration.studied.update(derived.names_to_study(obj, rules))
-            _add_computed(registration, computed)
+            add_computed(registration, computed)
         return None
     if len(known) >= _KEPT_ORDERS:
         known.clear()
@@ -146,7 +146,7 @@ def add_options(
             reset_family(registration.cls)
 
 
-def _add_computed(registration: Registration, names: Iterable[str]) -> None:
+def add_computed(registration: Registration, names: Iterable[str]) -> None:
     if not registration.computed.issuperset(names):
         registration.computed = registration.computed.union(names)
         reset_family(registration.cls)
@@ -173,7 +173,7 @@ def _adopt(cls: type, pickled: Mapping[str, Any], is_named: bool = False) -> Non
         if not (registration := registered.get(cls)) or not pickled:
             return
         # Whatever the options are here, a stored instance that lacks these must not lose them.
-        _add_computed(registration, pickled.get("computed", ()))
+        add_computed(registration, pickled.get("computed", ()))
         if not registration.declared_by or _is_worker():
             told = classes.told_of(cls)
             registration.opaque_names.update(pickled.get("opaque", ()))

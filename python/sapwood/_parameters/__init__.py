@@ -1,7 +1,7 @@
 """`Parameters`: a model as one named vector, for optimizers and samplers.
 
 When one is made, `numbering` gives each real number in the model an index, and `choices` reads the
-user's patterns into arrays over those indices, with the help of `sharing`, `ties` and `pairing`.
+user's patterns into arrays over those indices, with the help of `ties` and `pairing`.
 `spreading` and `bounds` do the same for patterns with values, and `vetting` looks for mistakes.
 
 On each call, `gathering` goes from leaves to the vector, and `scattering` goes back. On the way

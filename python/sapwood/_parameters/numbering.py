@@ -16,8 +16,7 @@ import numpy as np
 
 from sapwood import _compat
 from sapwood._errors import LeafError, PathError, listing
-from sapwood._parameters import sharing
-from sapwood._paths import elements, patterns
+from sapwood._paths import elements, patterns, sharing
 from sapwood._paths.cursor import Cursor
 from sapwood._rules.leaves import WEAK_TYPES, is_host_scalar
 

@@ -15,7 +15,7 @@ import numpy as np
 from sapwood import _compat
 from sapwood._arguments import as_names, by_pattern
 from sapwood._errors import LeafError, OptionError, brief, type_name, warn
-from sapwood._parameters import estimates, labels, sharing, spreading, vetting
+from sapwood._parameters import estimates, labels, spreading, vetting
 from sapwood._parameters.bounds import UNBOUNDED, Bounds, as_pairs
 from sapwood._parameters.choices import Choices, Request
 from sapwood._parameters.formulas import Formulas
@@ -24,7 +24,7 @@ from sapwood._parameters.numbering import Array
 from sapwood._parameters.report import Report, report_of
 from sapwood._parameters.scattering import Scatterer
 from sapwood._parameters.transform import Transform
-from sapwood._paths import ordering
+from sapwood._paths import ordering, sharing
 from sapwood._paths.cursor import Cursor
 from sapwood._rules.leaves import epsilon, unshared
 from sapwood._stable import stable

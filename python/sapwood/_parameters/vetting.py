@@ -11,9 +11,9 @@ import numpy as np
 from sapwood import _compat
 from sapwood._declare import derived
 from sapwood._errors import LeafError, listing, type_name, warn
-from sapwood._parameters import sharing
 from sapwood._parameters.choices import Choices
 from sapwood._parameters.numbering import Indices, is_on_host, numbers_of
+from sapwood._paths import sharing
 from sapwood._paths.cursor import Cursor
 from sapwood._rules import classes, meanings, suspects
 from sapwood._rules.wording import leaf_problem

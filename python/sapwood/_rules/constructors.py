@@ -18,7 +18,8 @@ from typing import Any
 from sapwood._rules import float_hints, introspection
 from sapwood._rules.float_flow import Flow
 
-_BUILDERS = ("__init__", "__post_init__", "__attrs_post_init__", "__setstate__")
+_INITIALIZERS = ("__init__", "__post_init__", "__attrs_post_init__")
+_BUILDERS = (*_INITIALIZERS, "__setstate__")
 
 
 def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -94,6 +95,16 @@ class Constructor:
     def assigned(self) -> set[str]:
         """The attributes that the class's own code assigns by name."""
         return {name for _, method in self.methods for name in _assigned_by(method)}
+
+    @functools.cached_property
+    def built(self) -> set[str]:
+        """The attributes that `__init__` or a `__post_init__` assigns by name.
+
+        A saved file is compared with this, so widening it would refuse files that opened before.
+        """
+        builders = (method for name, method in self.methods if name in _INITIALIZERS)
+        own = (each for each in builders if str(each.__module__).partition(".")[0] != "sapwood")
+        return {name for method in own for name in _assigned_by(method)}
 
     @functools.cached_property
     def codes(self) -> frozenset[types.CodeType]:

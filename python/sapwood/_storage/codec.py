@@ -1,4 +1,4 @@
-"""Writes aux data as JSON, for exports, and reads it back.
+"""Writes static values as JSON, and reads them back: for exports, and for the files of `save`.
 
 This is a stored format, which `docs/stored-data.md` specifies; its word "record" means an object
 that is stored attribute by attribute. Decoding imports nothing, and calls no code that the data
@@ -25,7 +25,8 @@ from sapwood._storage.packing import Packing, packing_for
 VERSION = 1
 _COLLECTIONS: dict[str, Any] = {cls.__name__: cls for cls in (tuple, list, set, frozenset)}
 _PUBLIC_MODULES = ("jax.nn", "jax.numpy", "jax.lax", "jax.scipy.special", "numpy")
-_DAMAGE = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+DAMAGE = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+"""Reading data of the wrong form raises one of these."""
 
 LoadAux = Callable[[type, Any, Any, Any], Aux]
 """Makes aux data from a class, its pickled options, its names and its static values.
@@ -34,25 +35,25 @@ The registry passes this in, since a class that an export names may need to be r
 """
 
 
-class _Unencodable(Exception):
+class Unencodable(Exception):
     """Its argument is the value that has no stored form."""
 
 
-def _look_up(name: str) -> Any:
+def look_up(name: str) -> Any:
     module, _, path = name.partition(":")
     target: Any = sys.modules.get(module)
     if target is None:
-        raise FormatError(f"The export refers to {name}. Import {module} before you load it.")
+        raise FormatError(f"It refers to {name}. Import {module} before you load it.")
     for word in path.split("."):
         is_scope = isinstance(target, types.ModuleType | type)
         target = vars(target).get(word) if is_scope else None
         target = target.__func__ if isinstance(target, staticmethod) else target
     if target is None:
-        raise FormatError(f"The export refers to {name}. Define it before you load the export.")
+        raise FormatError(f"It refers to {name}. Define that before you load it.")
     return target
 
 
-def _reference(value: Any) -> str:
+def reference(value: Any) -> str:
     """A name that finds the value again. JAX's private modules move, so public ones come first."""
     name = getattr(value, "__name__", None)
     candidates = [f"{module}:{name}" for module in _PUBLIC_MODULES]
@@ -60,23 +61,23 @@ def _reference(value: Any) -> str:
         candidates.append(introspection.full_name(value))
     for candidate in candidates:
         try:
-            if _look_up(candidate) is value:
+            if look_up(candidate) is value:
                 return candidate
         except FormatError:
             continue
-    raise _Unencodable(value)
+    raise Unencodable(value)
 
 
-def _is_record(cls: Any) -> bool:
+def is_record(cls: Any) -> bool:
     is_known = cls in classes.registered or dataclasses.is_dataclass(cls)
     return isinstance(cls, type) and is_known and not introspection.has_c_state(cls)
 
 
-def _is_namedtuple(cls: Any) -> bool:
+def is_namedtuple(cls: Any) -> bool:
     return isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_fields")
 
 
-def _dump(value: Any) -> Any:
+def dump(value: Any) -> Any:
     cls = type(value)
     if cls in (type(None), bool, int, str):
         return value
@@ -85,15 +86,15 @@ def _dump(value: Any) -> Any:
     if cls is complex:
         return ["complex", value.real.hex(), value.imag.hex()]
     if cls in _COLLECTIONS.values():
-        items = list(map(_dump, value))
+        items = list(map(dump, value))
         return [cls.__name__, *(items if cls in (tuple, list) else sorted(items, key=json.dumps))]
     if cls is dict:
-        return ["dict", *([_dump(key), _dump(item)] for key, item in value.items())]
+        return ["dict", *([dump(key), dump(item)] for key, item in value.items())]
     if isinstance(value, enum.Enum):
         return [
             "enum",
-            _reference(cls),
-            _dump(value.value if isinstance(value, enum.Flag) else value.name),
+            reference(cls),
+            dump(value.value if isinstance(value, enum.Flag) else value.name),
         ]
     if isinstance(value, np.dtype) and value.kind in "biufcV" and not value.names:
         return ["dtype", value.name]
@@ -102,22 +103,22 @@ def _dump(value: Any) -> Any:
         and value.dtype.kind in "biufc"
         and value.itemsize <= 8
     ):
-        return ["number", value.dtype.name, _dump(value.item())]
+        return ["number", value.dtype.name, dump(value.item())]
     if cls is Packing:
-        return ["packing", _dump_treedef(value.treedef), _dump(value.entries)]
-    if _is_namedtuple(cls):
-        return ["namedtuple", _reference(cls), *map(_dump, value)]
-    if _is_record(cls) and not introspection.compares_by_identity(cls):  # A copy must equal it.
-        return ["record", _reference(cls), _dump(introspection.uncached_attributes(value))]
-    return ["name", _reference(value)]
+        return ["packing", _dump_treedef(value.treedef), dump(value.entries)]
+    if is_namedtuple(cls):
+        return ["namedtuple", reference(cls), *map(dump, value)]
+    if is_record(cls) and not introspection.compares_by_identity(cls):  # A copy must equal it.
+        return ["record", reference(cls), dump(introspection.uncached_attributes(value))]
+    return ["name", reference(value)]
 
 
 def _dump_aux(aux: Aux) -> list[Any]:
     rows = []
     for name, value in zip(aux.layout.names, aux.values, strict=True):
         try:
-            rows.append([_dump(name)] if value is CHILD else [_dump(name), _dump(value)])
-        except _Unencodable as error:
+            rows.append([dump(name)] if value is CHILD else [dump(name), dump(value)])
+        except Unencodable as error:
             (culprit,) = error.args
             raise StaticValueError(
                 f"Cannot export {attribute(aux.layout.cls, name)}: it holds {brief(culprit)} "
@@ -139,12 +140,12 @@ def _dump_treedef(treedef: Any) -> Any:
     cls, aux = treedef.node_data()
     children = list(map(_dump_treedef, treedef.children()))
     if cls in classes.registered:
-        return ["node", children, _reference(cls), _dump_aux(aux), *_learnt(cls).values()]
+        return ["node", children, reference(cls), _dump_aux(aux), *_learnt(cls).values()]
     if cls in (type(None), tuple, list, dict):
-        return [cls.__name__, children, _dump(aux)]
-    if not _is_namedtuple(cls):
-        raise _Unencodable(cls)
-    return ["namedtuple", children, _reference(cls)]
+        return [cls.__name__, children, dump(aux)]
+    if not is_namedtuple(cls):
+        raise Unencodable(cls)
+    return ["namedtuple", children, reference(cls)]
 
 
 def encode(aux: Aux) -> bytes:
@@ -153,15 +154,15 @@ def encode(aux: Aux) -> bytes:
     ).encode()
 
 
-def _load_class(name: str, is_fit: Any) -> Any:
-    cls = _look_up(name)
-    if not is_fit(cls):
-        raise FormatError(f"The export refers to {name}, which is now a different kind of thing.")
-    return cls
-
-
-class _Decoder(NamedTuple):
+class Decoder(NamedTuple):
     load_aux: LoadAux
+    look_up: Callable[[str], Any]
+
+    def named_class(self, name: str, is_fit: Callable[[Any], bool]) -> Any:
+        cls = self.look_up(name)
+        if not is_fit(cls):
+            raise FormatError(f"It refers to {name}, which is now a different kind of thing.")
+        return cls
 
     def value(self, data: Any) -> Any:
         match data:
@@ -178,7 +179,7 @@ class _Decoder(NamedTuple):
             case ["dict", *pairs]:
                 return {self.value(key): self.value(item) for key, item in pairs}
             case ["enum", str(name), member]:
-                cls = _load_class(name, lambda named: isinstance(named, enum.EnumType))
+                cls = self.named_class(name, lambda named: isinstance(named, enum.EnumType))
                 return cls(self.value(member)) if issubclass(cls, enum.Flag) else cls[member]
             case ["dtype", str(name)] if name.isidentifier():
                 return jax.numpy.dtype(name)
@@ -189,11 +190,11 @@ class _Decoder(NamedTuple):
             case ["packing", treedef, entries]:
                 return packing_for(jax.tree.structure(self.tree(treedef)), self.value(entries))
             case ["namedtuple", str(name), *items]:
-                return tuple.__new__(_load_class(name, _is_namedtuple), map(self.value, items))
+                return tuple.__new__(self.named_class(name, is_namedtuple), map(self.value, items))
             case ["record", str(name), stored]:
-                return introspection.build(_load_class(name, _is_record), self.value(stored))
+                return introspection.build(self.named_class(name, is_record), self.value(stored))
             case ["name", str(name)]:
-                return _look_up(name)
+                return self.look_up(name)
         raise ValueError(f"unknown form {brief(data)}")
 
     def aux(self, cls: type, rows: Any, computed: Any = ()) -> Aux:
@@ -214,7 +215,7 @@ class _Decoder(NamedTuple):
         children = list(map(self.tree, data[1]))
         match data:
             case ["node", _, str(name), rows, *computed]:
-                cls = _load_class(name, lambda named: isinstance(named, type))
+                cls = self.named_class(name, lambda named: isinstance(named, type))
                 return core.unflatten(self.aux(cls, rows, *computed), children)
             case ["NoneType", _, _]:
                 return None
@@ -223,7 +224,7 @@ class _Decoder(NamedTuple):
             case ["dict", _, keys]:
                 return dict(zip(self.value(keys), children, strict=True))
             case ["namedtuple", _, str(name)]:
-                return tuple.__new__(_load_class(name, _is_namedtuple), children)
+                return tuple.__new__(self.named_class(name, is_namedtuple), children)
         raise ValueError(f"unknown node {brief(data)}")
 
 
@@ -233,13 +234,13 @@ def decode(cls: type, load_aux: LoadAux, blob: bytes) -> Aux:
         data = json.loads(blob)
         if data["sapwood"] != VERSION:
             raise FormatError(
-                f"The export describes {name} in format {brief(data['sapwood'])}, but this release "
-                f"reads format {VERSION}. Upgrade sapwood."
+                f"It is in format {brief(data['sapwood'])}, but this release reads format "
+                f"{VERSION}. Upgrade sapwood."
             )
-        return _Decoder(load_aux).aux(cls, data["attributes"], data.get("computed", ()))
-    except FormatError:
-        raise
-    except _DAMAGE as error:
+        return Decoder(load_aux, look_up).aux(cls, data["attributes"], data.get("computed", ()))
+    except FormatError as error:
+        raise FormatError(f"Cannot read the export's description of {name}. {error}") from None
+    except DAMAGE as error:
         raise FormatError(
             f"The export's description of {name} is damaged, or no longer fits the class "
             f"({type_name(error)}: {error}). Export the function again."

@@ -1,7 +1,7 @@
 """Finds the objects that stand at several paths of a model.
 
-With `shared=True`, `numbering` counts a mutable one's numbers only once. `vetting` warns of those
-that would vary apart.
+With `shared=True`, `Parameters` counts a mutable one's numbers only once, and otherwise warns of
+those that would vary apart. `load` keeps each as one object in the copy that it fills.
 """
 
 from collections.abc import Callable
