@@ -8,6 +8,7 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import hypothesis
+import pytest
 
 import sapwood
 
@@ -42,6 +43,12 @@ def pytest_collection_modifyitems(items):
             "tmp_path" in item.fixturenames
         ):  # where the tests that start Python again put its script
             item.add_marker("slow")
+
+
+@pytest.fixture
+def folder(tmp_path_factory):
+    """Unlike `tmp_path`, this does not mark a test as slow, so every version of Python runs it."""
+    return tmp_path_factory.mktemp("files")
 
 
 def pytest_report_header():

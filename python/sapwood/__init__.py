@@ -30,6 +30,8 @@ from sapwood._errors import (
 from sapwood._explain.check import check
 from sapwood._explain.describe import describe
 from sapwood._explain.diff import diff
+from sapwood._files.loading import load
+from sapwood._files.saving import save
 from sapwood._many.loops import map_parts, sum_parts
 from sapwood._parameters.parameters import Parameters
 from sapwood._paths.access import annotate, get, paths, update
@@ -58,10 +60,12 @@ __all__ = [
     "get",
     "has_instance_dict",
     "jit",
+    "load",
     "map_parts",
     "pack",
     "paths",
     "register_model",
+    "save",
     "stack",
     "sum_parts",
     "unstack",

@@ -14,7 +14,20 @@ def bench(*args):
 
 
 def test_measures_draws_and_compares(tmp_path):
-    done = bench("--only", "ratios", "dispatch", "bounds", "--depth", "1", "--out", tmp_path)
+    done = bench(
+        "--only",
+        "ratios",
+        "dispatch",
+        "bounds",
+        "files",
+        "archives",
+        "--depth",
+        "1",
+        "--leaves",
+        "30",
+        "--out",
+        tmp_path,
+    )
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "dispatch.png").exists()
     [new] = tmp_path.glob("*.json")

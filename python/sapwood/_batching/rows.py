@@ -62,7 +62,7 @@ def weaken(array: Any) -> Any:
     return convert(array)
 
 
-_weaken = jax.jit(weaken, inline=True)
+compiled_weaken = jax.jit(weaken, inline=True)
 
 
 def split(block: Any) -> list[Any]:
@@ -145,7 +145,7 @@ def from_host(numbers: Sequence[Any]) -> Any:
     is_weak = type(numbers[0]) in WEAK_TYPES
     dtype = jax.dtypes.canonicalize_dtype(np.result_type(numbers[0]))
     block = _on_device(np.array(numbers, dtype))
-    return _weaken(block) if is_weak else jnp.asarray(block)
+    return compiled_weaken(block) if is_weak else jnp.asarray(block)
 
 
 def merge(segments: Sequence[Segment]) -> Any:

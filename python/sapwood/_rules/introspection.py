@@ -125,20 +125,23 @@ def has_c_state(cls: type) -> bool:
     return cls.__basicsize__ > object.__basicsize__ + pointers * _POINTER
 
 
+def is_standard_module(name: str) -> bool:
+    """A user's own module may have the name of a standard one, such as `profile`."""
+    if name.partition(".")[0] not in sys.stdlib_module_names:
+        return False
+    file = getattr(sys.modules.get(name), "__file__", None) or _STDLIB_FOLDER
+    return file.startswith(_STDLIB_FOLDER) and "site-packages" not in file[len(_STDLIB_FOLDER) :]
+
+
 def is_library_class(cls: type) -> bool:
     """Whether the standard library, NumPy, JAX or sapwood itself defines the class."""
     name = str(cls.__module__)
-    package = name.partition(".")[0]
-    if package in _LIBRARIES:
+    if name.partition(".")[0] in _LIBRARIES:
         return True
-    if package not in sys.stdlib_module_names:
-        return False
-    module = sys.modules.get(name)
-    file = getattr(module, "__file__", None) or _STDLIB_FOLDER
-    if not file.startswith(_STDLIB_FOLDER) or "site-packages" in file[len(_STDLIB_FOLDER) :]:
-        return False  # It is a user's own module, with a name such as `profile`.
     # A class made by `types.new_class` or `exec` names a module that does not hold it.
-    return has_c_state(cls) or hasattr(module, cls.__qualname__.partition(".")[0])
+    return is_standard_module(name) and (
+        has_c_state(cls) or hasattr(sys.modules.get(name), cls.__qualname__.partition(".")[0])
+    )
 
 
 def stored_attributes(obj: object) -> dict[Any, Any]:

@@ -77,6 +77,10 @@ def is_namedtuple(cls: Any) -> bool:
     return isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_fields")
 
 
+def is_enum(cls: Any) -> bool:
+    return isinstance(cls, enum.EnumType)
+
+
 def dump(value: Any) -> Any:
     cls = type(value)
     if cls in (type(None), bool, int, str):
@@ -179,7 +183,7 @@ class Decoder(NamedTuple):
             case ["dict", *pairs]:
                 return {self.value(key): self.value(item) for key, item in pairs}
             case ["enum", str(name), member]:
-                cls = self.named_class(name, lambda named: isinstance(named, enum.EnumType))
+                cls = self.named_class(name, is_enum)
                 return cls(self.value(member)) if issubclass(cls, enum.Flag) else cls[member]
             case ["dtype", str(name)] if name.isidentifier():
                 return jax.numpy.dtype(name)
