@@ -215,6 +215,20 @@ def test_the_result_shares_nothing_that_can_be_edited():
     assert not given.any()
 
 
+def test_an_array_that_was_saved_once_is_not_shared_with_jax():
+    image = np.zeros(1000, "f4")
+    loaded = round_trip([image, image], ".npz", like=[image, jnp.asarray(image)])
+    loaded[0][:] = 1
+    assert not loaded[1].any()
+
+
+def test_a_numpy_leaf_is_a_plain_array_whatever_it_was_read_from(folder):
+    mapped = np.memmap(folder / "data", "f4", "w+", shape=2)
+    loaded = sw.load([mapped, jnp.zeros(2, "f4")], like=[np.ones(2, "f4"), np.ones(2, "f4")])
+    loaded[0][:] = loaded[1][:] = 5
+    assert not mapped.any()
+
+
 def test_the_models_sharing_and_dict_order_are_kept():
     part = Gaussian()
     like = {"z": part, "a": part}

@@ -111,10 +111,16 @@ def test_every_bit_of_an_array(suffix, dtype):
         assert not isinstance(found, np.ndarray) or found.flags.writeable
 
 
+@pytest.mark.parametrize("dtype", ["?", ">f8", "c8", "bfloat16"])
+def test_an_array_that_is_written_in_several_chunks(dtype):
+    array = (np.arange(600_006) % 251).astype(jnp.dtype(dtype)).reshape(2, -1)
+    tree = [array, array.T, array[:, ::2]]
+    assert_identical(round_trip(tree, ".npz"), tree)
+
+
 def test_a_float32_is_written_with_its_own_digits_unless_they_would_round_twice():
-    twice = np.array(0x15AE43FD, "u4").view(
-        "f4"
-    )  # Through a double, 7.038531e-26 is its neighbour.
+    # Read through a double, this float's digits, 7.038531e-26, give its neighbour.
+    twice = np.array(0x15AE43FD, "u4").view("f4")
     array = np.array([0.1, twice], "f4")
     assert document(array)["model"][0] == 0.1
     assert round_trip(array).tobytes() == array.tobytes()
@@ -435,6 +441,30 @@ def test_a_failed_write_leaves_the_earlier_file_whole(folder, monkeypatch, error
     with pytest.raises(type(error)):
         sw.save(path, [2.0])
     assert sw.load(path) == [1.0] and list(folder.iterdir()) == [path]
+
+
+def test_a_disk_error_that_only_an_early_sync_hears_of(folder, monkeypatch):
+    has_failed = threading.Event()
+
+    def fail_once(descriptor):
+        if not has_failed.is_set():
+            has_failed.set()
+            raise OSError(5, "Input/output error")
+
+    monkeypatch.setattr(os, "fsync", fail_once)
+    monkeypatch.setattr(archive, "write", lambda *_: has_failed.wait(60))
+    with pytest.raises(OSError, match=r"Input/output error.*fit\.npz"):
+        sw.save(folder / "fit.npz", [1.0])
+    assert not list(folder.iterdir())
+
+
+def test_saving_as_python_exits(tmp_path):
+    source = """
+        import atexit, numpy, sapwood as sw
+        atexit.register(sw.save, "fit.npz", [numpy.ones(3)])
+    """
+    run_script(tmp_path, source)
+    assert sw.load(tmp_path / "fit.npz")[0].tolist() == [1, 1, 1]
 
 
 def test_saving_over_a_file_keeps_its_mode_and_a_link_to_it(folder):

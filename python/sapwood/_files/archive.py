@@ -25,6 +25,11 @@ DOCUMENT: Final = "$sapwood"
 
 MAGIC: Final = b"PK"
 
+_ALIGNMENT = 64
+"""JAX on a CPU takes over an array that is aligned to this, and would copy any other."""
+
+_CHUNK = 2**18
+
 _DAMAGE = (zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, OSError, RuntimeError)
 _DAMAGE_IN_HEADER = (SyntaxError, *codec.DAMAGE)
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
@@ -34,7 +39,18 @@ def write(file: IO[bytes], document: bytes, arrays: Mapping[str, Array]) -> None
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in {DOCUMENT: np.array(document), **arrays}.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                npy.write_array(member, array, allow_pickle=False)
+                _write_member(member, array)
+
+
+def _write_member(member: IO[bytes], array: Array) -> None:
+    if not array.flags.c_contiguous or array.nbytes < _CHUNK:
+        npy.write_array(member, array, allow_pickle=False)
+        return
+    # NumPy would copy each chunk on its way into a zip.
+    npy.write_array_header_1_0(member, npy.header_data_from_array_1_0(array))
+    data = array.reshape(-1).view(np.uint8).data
+    for start in range(0, len(data), _CHUNK):
+        member.write(data[start : start + _CHUNK])
 
 
 def read(file: IO[bytes]) -> dict[str, Array]:
@@ -76,7 +92,7 @@ def _check_sizes(members: list[zipfile.ZipInfo], size: int) -> None:
 
 
 def _read_member(member: IO[bytes], info: zipfile.ZipInfo) -> Array:
-    shape, _, dtype = _HEADER_READERS[npy.read_magic(member)](member)
+    shape, is_fortran, dtype = _HEADER_READERS[npy.read_magic(member)](member)
     if dtype.hasobject:
         raise FormatError(
             f"Its member {info.filename} is a pickle, and load never opens one. Store it as an "
@@ -85,6 +101,9 @@ def _read_member(member: IO[bytes], info: zipfile.ZipInfo) -> Array:
     declared, held = math.prod(shape) * dtype.itemsize, info.file_size - member.tell()
     if declared != held or limits.is_too_large(shape, dtype.itemsize or 1):
         raise ValueError(f"it declares the shape {shape} of {dtype}, but has {held:,} bytes")
-    member.seek(0)
-    array: Array = npy.read_array(member, allow_pickle=False)
-    return array
+    padded = np.empty(held + _ALIGNMENT, np.uint8)
+    data = padded[-padded.ctypes.data % _ALIGNMENT :][:held]
+    for start in range(0, held, _CHUNK):
+        chunk = data[start : start + _CHUNK]
+        chunk.data[:] = member.read(chunk.size)  # A short read is a ValueError.
+    return np.ndarray(shape, dtype, data, order="F" if is_fortran else "C")

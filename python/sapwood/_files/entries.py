@@ -60,7 +60,6 @@ class Source:
         literal_keys: Container[Name],
     ) -> None:
         self.types, self.arrays = types, arrays or {}
-        self.owns_arrays = arrays is not None  # Those of a caller's mapping must be copied.
         self.literal_keys = literal_keys  # The model has these very keys, so they are no paths.
         self._opened: dict[int, Any] = {}
         self._unwritten = 0
@@ -85,7 +84,7 @@ class Entry:
 
     __slots__ = (
         "_by_name", "_members", "_target", "absent", "depth", "form", "given", "holder",
-        "is_altered", "name", "notes", "parent", "source", "step",
+        "is_altered", "is_spare", "name", "notes", "parent", "source", "step",
     )  # fmt: skip
 
     def __init__(
@@ -106,7 +105,9 @@ class Entry:
         self._members: list[Entry] | None = _UNOPENED
         self._by_name: dict[Name, Entry] | None = None
         self._target: Entry | None = None
-        if type(given) is dict and "$array" in given:
+        # It is an array that was read from an archive, and that no leaf has taken over yet.
+        self.is_spare = type(given) is dict and "$array" in given
+        if self.is_spare:
             self.given = self._take_array(given["$array"])
 
     def _take_array(self, name: Any) -> numbers.Array:

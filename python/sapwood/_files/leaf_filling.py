@@ -81,8 +81,9 @@ class LeafFiller:
                 as_saved = saved._replace(holder="numpy", shape=wanted.shape)
                 given = numbers.to_host(given, as_saved, entry.label)
             host = numbers.to_host(given, wanted, entry.label)
-            is_callers = host is entry.given and not entry.source.owns_arrays
-            self._converted[entry, wanted] = leaves.unshared(host) if is_callers else host
+            # Any other array is the caller's, or another leaf's. JAX may not copy it either.
+            self._converted[entry, wanted] = host if entry.is_spare else leaves.unshared(host)
+            entry.is_spare = False
         return self._converted[entry, wanted]
 
     def _fill_piece(self, view: Array, filled: Array, entry: Entry, path: str) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import shutil
+import threading
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -11,6 +12,8 @@ from sapwood._errors import OptionError, brief
 from sapwood._files import archive, text
 from sapwood._files.numbers import Array
 from sapwood._files.writer import Writer
+
+_SECONDS_BETWEEN_SYNCS = 0.05
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
@@ -47,7 +50,34 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         if arrays is None:
             file.write(document)
         else:
-            archive.write(file, document, arrays)
+            with _syncing_meanwhile(file):
+                archive.write(file, document, arrays)
+
+
+@contextlib.contextmanager
+def _syncing_meanwhile(file: IO[bytes]) -> Iterator[None]:
+    """Keeps the disk busy while checksums are computed, so that the last sync has little to do."""
+    is_written = threading.Event()
+    errors: list[OSError] = []  # The system reports a failed write to one sync only.
+
+    def sync() -> None:
+        try:
+            while not is_written.wait(_SECONDS_BETWEEN_SYNCS):
+                os.fsync(file.fileno())
+        except OSError as error:
+            errors.append(error)
+
+    helper = threading.Thread(target=sync, daemon=True)
+    try:
+        with contextlib.suppress(RuntimeError):  # Python starts no thread in an `atexit` hook.
+            helper.start()
+        yield
+    finally:
+        is_written.set()
+        if helper.is_alive():
+            helper.join()
+    if errors:
+        raise errors[0]
 
 
 @contextlib.contextmanager
