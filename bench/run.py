@@ -13,6 +13,7 @@ import pathlib
 import platform
 import sys
 
+import files
 import jax
 import jobs
 import many_parts
@@ -117,6 +118,8 @@ def main():
         "fit": jobs.fit,
         "bounds": lambda: scaling.bounded_programs([3, 9, 27, 80, 81]),
         "lmfit": spectra.against_lmfit,
+        "files": lambda: files.many_leaves([options.leaves // 10, options.leaves]),
+        "archives": lambda: files.large_arrays(options.leaves * 10_000),
         "start-up": jobs.start_up,
         "autofit": jobs.autofit,
     }
@@ -124,6 +127,9 @@ def main():
     parser.add_argument("--only", nargs="+", choices=sections, default=usual)
     parser.add_argument("--depth", type=int, default=8, help="the largest tree has 3**DEPTH leaves")
     parser.add_argument("--parts", type=int, default=10_000, help="the most parts in a model")
+    parser.add_argument(
+        "--leaves", type=int, default=100_000, help="the most in a file; an archive has 10 kB each"
+    )
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("bench-results"))
     parser.add_argument("--compare", nargs=2, type=pathlib.Path, metavar="JSON")
     options = parser.parse_args()
