@@ -83,6 +83,8 @@ class Builder:
                     f'{entry.label} was saved as a shared container, so it must stay {{"$same": '
                     "path}. Change the value at that path."
                 )
+            case str():
+                raise ValueError(f"{entry.label} has the unknown form {brief(form)}")
         if given is None:
             raise StructureError(f"{entry.label} is null, but must have a value. Give it one.")
         try:

@@ -87,10 +87,12 @@ def load(
         raise OptionError(f"missing= was given {brief(missing)}. Pass 'error' or 'keep'.")
     renamed = renaming.read({} if rename is None else rename)
     root, keys = _open_like(like)
-    is_path = isinstance(source, str | os.PathLike)
-    name = os.fsdecode(source) if is_path else f"the {type_name(source)}"  # type: ignore[arg-type]
+    if isinstance(source, str | os.PathLike):
+        name, parsed = os.fsdecode(source), None
+    else:
+        name, parsed = f"the {type_name(source)}", _as_parsed(source)
     try:
-        given, arrays = _read(name) if is_path else (_as_parsed(source), None)
+        given, arrays = _read(name) if parsed is None else (parsed, None)
         return _load(given, arrays, root, keys, renamed, keeps_missing=missing == "keep")
     except (FormatError, PathError, OptionError) as error:
         raise type(error)(f"Cannot load {name}: {error}") from None
@@ -185,11 +187,15 @@ def _load(
 
 def _check_document(document: Mapping[str, Any], arrays: dict[str, Array] | None) -> None:
     version = document["sapwood"]
-    if isinstance(version, bool) or version != VERSION:
-        is_newer = isinstance(version, int | float) and version > VERSION
+    if type(version) in (int, float) and version > VERSION:
         raise FormatError(
-            f"It is in format {brief(version)}, but this release reads format {VERSION}. "
-            + ("Upgrade sapwood." if is_newer else "Restore it from a copy.")
+            f"It is in format {brief(version)}, but this release reads format {VERSION}. Upgrade "
+            "sapwood."
+        )
+    if isinstance(version, bool) or version != VERSION:
+        raise FormatError(
+            f'Its "sapwood" is {brief(version)}, but must be the number of a format, such as '
+            f"{VERSION}. Restore it from a copy."
         )
     if lacking := [f'"{word}"' for word in _HALVES if document.get(word, ...) is ...]:
         raise FormatError(f"It lacks {listing(lacking)}. Restore it from a copy.")

@@ -102,6 +102,8 @@ def _missing_error(cls: type, entry: Entry, name: Any) -> StructureError:
     if name in entry.description.get("derived", ()) and cls in classes.registered:
         call = f"register_model({cls.__name__}, derived={name!r})"
         fix = f"It was derived when it was saved, so call {call} first."
+    elif any(each.name == name for each in entry.absent):
+        fix = "It was saved with one, so put that back; or pass like= and missing='keep'."
     elif _default(cls, name) is not _NO_DEFAULT:
         fix = "To take its default, pass missing='keep'."
     else:

@@ -24,6 +24,7 @@ _SLIPS = {
     ("True", "False", "None"): "JSON spells these true, false and null.",
     ("nan", "inf", "-inf"): 'Put it in quotes, as in "nan" or "inf".',
     (".", "+", "-."): "Write a number as 0.5, -0.5 or 5.0.",
+    ("```",): "Remove the lines that begin and end the code block.",
     ("\N{NO-BREAK SPACE}",): "Replace the no-break space with a plain one.",
 }
 
