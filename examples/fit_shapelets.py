@@ -1,7 +1,8 @@
 """Fit a shapelet model to a picture of a galaxy.
 
 With no argument, the galaxy is a spiral in the Hubble eXtreme Deep Field (NASA, public domain), as
-scikit-image ships it. The result goes to shapelet_fit.png in the current folder.
+scikit-image ships it. The model goes to shapelet_fit.json in the current folder, and the plot to
+shapelet_fit.png.
 """
 
 import argparse
@@ -124,6 +125,26 @@ def refine(scene, data, steps, fixed=()):
     return parameters.unravel(np.asarray(vector)), score
 
 
+def first_scene(data, start_from):
+    """A scene with all its shapelets: the best random start, and over that any values of a file."""
+    guess, score = find_galaxy(data, tries=256)
+    scene = with_orders_up_to(HIGHEST_ORDER, guess)
+    if not start_from:
+        return scene, f"{score:.4f} (best of 256 starts)"
+    # A saved fit brings its own picture's shape, which need not be this one's.
+    scene = sw.update(sw.load(start_from, like=scene, missing="keep"), {"shape": data.shape})
+    return scene, f"{sw.jit(lambda s: residual(s, data))(scene):.4f} (from {start_from})"
+
+
+def fit(scene, data):
+    first, *others = scene.galaxy.shapelets
+    if not any(shapelet.amplitude for shapelet in others):  # An earlier fit has its ellipse.
+        # One Gaussian gives the ellipse. It is then held, as the shapelets could mimic any other.
+        gaussian, _ = refine(sw.update(scene, {"galaxy.shapelets": [first]}), data, steps=300)
+        scene = with_orders_up_to(HIGHEST_ORDER, gaussian)
+    return refine(scene, data, steps=300, fixed="galaxy.ellipse")
+
+
 def load(path):
     """A grey picture with values from about 0 to 1, in which missing and hot pixels are NaN."""
     picture = skimage.io.imread(path) if path else skimage.data.hubble_deep_field()[SPIRAL]
@@ -161,25 +182,30 @@ def plot(data, model, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("image", nargs="?", help="a picture with one galaxy near its middle")
-    path = parser.parse_args().image
+    parser.add_argument(
+        "--start",
+        metavar="FILE",
+        help="a saved fit, or starting values in TOML or JSON, such as galaxy.ellipse.angle = 0.5",
+    )
+    options = parser.parse_args()
     try:
-        data = load(path)
+        data = load(options.image)
     except (OSError, ValueError) as error:
-        parser.error(f"cannot read {path}: {str(error).splitlines()[0]}")
-
-    start, score = find_galaxy(data, tries=256)
+        parser.error(f"cannot read {options.image}: {str(error).splitlines()[0]}")
+    try:
+        start, score = first_scene(data, options.start)
+    except (OSError, sw.SapwoodError) as error:
+        parser.error(str(error))
     print(f"sapwood backend: {sw.backend}; pixels left out: {np.isnan(data).sum()} of {data.size}")
-    print(f"residual before: {score:.4f} (best of 256 starts)")
+    print(f"residual before: {score}")
 
-    # One Gaussian gives the ellipse. It is then held, since the shapelets could mimic any other.
-    gaussian, _ = refine(start, data, steps=300)
-    scene = with_orders_up_to(HIGHEST_ORDER, gaussian)
-    fitted, score = refine(scene, data, steps=300, fixed="galaxy.ellipse")
+    fitted, score = fit(start, data)
+    sw.save("shapelet_fit.json", fitted)
     print(f"residual after:  {score:.4f} ({len(fitted.galaxy.shapelets)} shapelets)")
     for name in sw.paths(fitted, "galaxy.ellipse"):
         print(f"{name:<28}{sw.get(fitted, name):7.3f}")
     plot(data, sw.jit(Scene.image)(fitted), "shapelet_fit.png")
-    print("saved shapelet_fit.png")
+    print("saved shapelet_fit.json and shapelet_fit.png")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """Fit three spectra of one galaxy at once: first by least squares, then with a short chain.
 
 Each spectrum has H-alpha and the two [N II] lines beside it. All nine lines share one redshift and
-one velocity dispersion. The data are simulated. The plot goes to spectra_fit.png in the current
-folder.
+one velocity dispersion. The data are simulated. The best fit goes to spectra_fit.json in the
+current folder, and the plot to spectra_fit.png.
 """
+
+import argparse
 
 import blackjax
 import jax
@@ -72,8 +74,10 @@ def third_of_strong(name):
     return lambda model: model[name].strong.flux / 3
 
 
-def choose_parameters(data):
+def choose_parameters(data, start_from=None):
     start = galaxy(Motion(0.0497, 150.0), **dict.fromkeys(data, (1.0, 20.0, 10.0)))
+    if start_from:
+        start = sw.load(start_from, like=start, missing="keep")
     return sw.Parameters(
         start,
         shared=True,
@@ -131,17 +135,27 @@ def plot(parameters, data, best, chain, path):
     figure.savefig(path, dpi=110)
 
 
-def main():
+def main(start_from=None):
     data = observe()
-    parameters = choose_parameters(data)
+    parameters = choose_parameters(data, start_from)
     best, covariance = least_squares(parameters, data)
     print(parameters.report(best, covariance))
+    sw.save("spectra_fit.json", parameters.unravel(best))
 
     chain = sample(parameters, data, best, covariance)
     print(f"\n{parameters.report(chain)}\n")
     plot(parameters, data, best, chain, "spectra_fit.png")
-    print("saved spectra_fit.png")
+    print("saved spectra_fit.json and spectra_fit.png")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--start",
+        metavar="FILE",
+        help="a saved fit, or starting values in TOML or JSON, such as core.alpha.flux = 50",
+    )
+    try:
+        main(parser.parse_args().start)
+    except (OSError, sw.SapwoodError) as error:
+        parser.error(str(error))

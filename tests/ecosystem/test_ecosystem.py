@@ -19,6 +19,7 @@ import pytest
 import scipy.optimize
 import treescope
 from pages import run_page
+from saved import assert_identical, both_formats, round_trip
 from support import (
     Bag,
     arr,
@@ -211,6 +212,15 @@ def test_our_tools_on_their_nodes(cls):
     assert sw.jit(lambda m: m.weight[0] + m.weight[1])(cls((1.0, 2.0), "a")) == 3
     assert "registered by other code" in str(sw.describe(model))
     sw.check([model, eqx.nn.Linear(2, 2, key=jax.random.key(0))])
+
+
+@both_formats
+@pytest.mark.parametrize("cls", [Module, Struct])
+def test_their_nodes_and_an_optimizers_state_are_saved(suffix, cls):
+    model = Bag(layer=cls(arr(1, 2), "a"), linear=eqx.nn.Linear(2, 2, key=jax.random.key(0)))
+    tree = model, optax.adam(0.1).init(model)
+    assert_identical(round_trip(tree, suffix), tree)
+    assert round_trip(model.layer, suffix, like=cls(arr(0, 0), "b")).mode == "a"
 
 
 def test_orbax_restores_by_name_with_the_targets_static_values(line, tmp_path):

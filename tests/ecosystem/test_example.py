@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import skimage
 from support import ROOT
 
@@ -27,6 +28,17 @@ def test_fits_a_picture_that_the_user_names(tmp_path):
     assert f"backend: {sw.backend}" in done.stdout
     assert after < before / 10
     assert skimage.io.imread(tmp_path / "shapelet_fit.png").std() > 0
+
+    resumed = run_example(tmp_path, "blob.png", "--start", "shapelet_fit.json")
+    start = float(re.search(r"residual before: ([\d.]+)", resumed.stdout)[1])
+    assert start == pytest.approx(after, abs=2e-4)
+
+
+def test_a_misspelt_starting_value_is_a_short_error(tmp_path):
+    (tmp_path / "start.toml").write_text("galaxy.ellipse.angel = 0.5")
+    done = run_example(tmp_path, "--start", "start.toml")
+    assert done.returncode == 2
+    assert "start.toml" in done.stderr and "'galaxy.ellipse.angle'" in done.stderr
 
 
 def test_missing_and_hot_pixels_do_not_change_the_fit(tmp_path):

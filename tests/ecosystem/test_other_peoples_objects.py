@@ -13,6 +13,7 @@ import pint
 import pydantic
 import pytest
 import yaml
+from saved import round_trip
 from support import Gaussian, Pair, counting, holder_class, leaves, raises, structure, through_jit
 
 import sapwood as sw
@@ -41,6 +42,8 @@ def test_astropy_units(number):
     far, near = Pair(1.0, number * u.km), Pair(1.0, number * u.m)
     assert far != near
     assert str(sw.diff(far, near)) == "[b: unit or mask differs: the unit km vs the unit m]"
+    with raises(sw.LeafError, "Cannot save b", "the unit km", ".to_value('km')"):
+        round_trip(far)
     for refuses in (lambda: sw.stack([far, near]), lambda: sw.Parameters(far)):
         with raises(sw.LeafError, "b has the unit km", ".to_value('km')"):
             refuses()
@@ -56,6 +59,13 @@ def test_a_yaml_round_trip_is_as_it_was():
     assert leaves(yaml.unsafe_load(text)) == [0, 0, 2]
 
 
+@pytest.mark.parametrize(
+    "parsed", [yaml.safe_load("a: 1e-3\nb: 3"), pd.Series({"b": 3, "a": 1e-3})]
+)
+def test_starting_values_from_yaml_or_pandas(parsed):
+    assert repr(leaves(sw.load(parsed, like=Pair(0.0, 0.0)))) == "[0.001, 3.0]"
+
+
 def test_pydantics_record_of_set_fields_does_not_split_structures():
     @sw.register_model
     class Line(pydantic.BaseModel):
@@ -64,6 +74,7 @@ def test_pydantics_record_of_set_fields_does_not_split_structures():
 
     assert sw.stack([Line(), Line(slope=2.0)]).slope.tolist() == [1, 2]
     assert sw.update(Line(), {"slope": 3.0}).model_dump(exclude_unset=True)["slope"] == 3
+    assert round_trip(Line(slope=2.0)).model_dump() == {"slope": 2, "offset": 0}
 
 
 def test_floats_in_a_msgspec_struct_warn():
@@ -85,6 +96,7 @@ def test_a_slotted_attrs_class(declare):
     assert jax.grad(lambda sky: sky.level**sky.order)(Sky(2.0, 3)).level == 12
     assert structure(Sky(2.0, 3)) != structure(Sky(2.0, 4))
     assert sw.update(Sky(2.0, 3), {"level": 1.0}) == Sky(1.0, 3)
+    assert round_trip(Sky(2.0, 3)) == Sky(2.0, 3)
 
 
 def test_a_table_that_is_computed_from_the_parameters():

@@ -51,7 +51,10 @@ def test_the_examples_chain_agrees_with_its_fit(spectra, monkeypatch, tmp_path, 
     monkeypatch.chdir(tmp_path)
     with spectra.example() as ours:
         ours.main()
+        resumed = ours.choose_parameters(ours.observe(), "spectra_fit.json")
+        flux = resumed.to_dict(resumed.ravel())["arm.alpha.flux"]
     printed = capsys.readouterr().out
+    assert f"{flux:.2f}" == re.search(r"arm\.alpha\.flux +free +(\S+)", printed)[1]
     assert (tmp_path / "spectra_fit.png").stat().st_size > 10_000
 
     figures = re.findall(r"^(\S+) +(?:free|tied|derived) +(\S+) +(\S+)", printed, re.MULTILINE)
@@ -61,10 +64,19 @@ def test_the_examples_chain_agrees_with_its_fit(spectra, monkeypatch, tmp_path, 
         assert abs(median - value) < error / 2 and 0.7 < deviation / error < 1.3, name
 
 
+def test_the_example_starts_from_typed_values(spectra, tmp_path):
+    (tmp_path / "start.toml").write_text("[edge.weak.motion]\ndispersion = 120")
+    with spectra.example() as ours:
+        parameters = ours.choose_parameters(ours.observe(), tmp_path / "start.toml")
+        start = parameters.unravel(parameters.ravel())
+    assert (start["core"].alpha.motion.dispersion, start["core"].alpha.flux) == (120, 20)
+
+
 def test_the_tutorial_runs_and_quotes_the_example(monkeypatch, tmp_path):
     run_page("docs/tutorial.md", monkeypatch, tmp_path)
     page = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
     source = (ROOT / "examples" / "fit_spectra.py").read_text(encoding="utf-8")
+    source = source.replace("(data, start_from)", "(data)")  # The page has no command line.
     for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         assert block in source or textwrap.indent(block, "    ") in source, block
 

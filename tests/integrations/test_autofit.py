@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from autofit.non_linear.fitness import Fitness
 from pages import run_page
+from saved import assert_identical, round_trip
 from support import (
     TESTS,
     assert_close,
@@ -262,3 +263,11 @@ def test_an_instance_from_path_arguments_is_marked():
     model = peak()
     instance = model.instance_from_path_arguments({("width",): 1.5})
     assert structure(instance) == structure(at(model))
+
+
+def test_a_saved_instance_keeps_its_marks_and_its_image():
+    galaxy = af.Model(ag.Galaxy, redshift=0.5, bulge=af.Model(ag.lp.Sersic))
+    instance = at(sw.register_model(af.Collection(galaxy=galaxy)))
+    loaded, grid = round_trip(instance), ag.Grid2D.uniform((3, 3), 0.1)
+    assert_identical(loaded, instance)
+    assert np.array_equal(loaded.galaxy.image_2d_from(grid), instance.galaxy.image_2d_from(grid))
