@@ -6,6 +6,7 @@ nav:
   - models.md
   - paths.md
   - parameters.md
+  - files.md
   - explaining.md
   - many-parts.md
   - speed.md
