@@ -16,9 +16,14 @@ import sapwood as sw
 ROUNDS = 5
 
 
-def _best_seconds(calls, rounds=ROUNDS):
-    times = [{name: seconds(call) for name, call in calls.items()} for _ in range(rounds)]
-    return {name: min(each[name] for each in times) for name in calls}
+def _best_seconds(calls, before_each=lambda: None):
+    """Every other round runs backwards, as the first to ask for much memory pays more for it."""
+    times = {name: [] for name in calls}
+    for number in range(ROUNDS):
+        for name in list(calls)[:: (-1) ** number]:
+            before_each()
+            times[name].append(seconds(calls[name]))
+    return {name: min(each) for name, each in times.items()}
 
 
 def _peak_bytes(call):
@@ -80,18 +85,28 @@ def large_arrays(total_bytes):
             with np.load(theirs) as file:
                 return dict(file)
 
-        times = _best_seconds(
-            {
-                "save": lambda: sw.save(ours, on_host),
-                "save, JAX arrays": lambda: sw.save(device, on_device),
-                "np.savez": lambda: np.savez(theirs, **on_host),
-                "np.savez and fsync": lambda: _savez_to_disk(theirs, on_host),
-                "load": lambda: sw.load(ours),
-                "load, like=": lambda: sw.load(ours, like=on_host),
-                "load, JAX arrays": lambda: jax.block_until_ready(sw.load(device)),
-                "np.load": numpy_load,
-            }
-        )
+        def remove_files():
+            """Otherwise a contender would wait for the disk to take the last one's file."""
+            for path in (ours, device, theirs):
+                path.unlink(missing_ok=True)
+            os.sync()
+
+        saves = {
+            "save": lambda: sw.save(ours, on_host),
+            "save, JAX arrays": lambda: sw.save(device, on_device),
+            "np.savez": lambda: np.savez(theirs, **on_host),
+            "np.savez and fsync": lambda: _savez_to_disk(theirs, on_host),
+        }
+        loads = {
+            "load": lambda: sw.load(ours),
+            "load, like=": lambda: sw.load(ours, like=on_host),
+            "load, JAX arrays": lambda: jax.block_until_ready(sw.load(device)),
+            "np.load": numpy_load,
+        }
+        times = _best_seconds(saves, before_each=remove_files)
+        for save in saves.values():
+            save()
+        times |= _best_seconds(loads)
     pairs = [(way, "np.savez") for way in ("save", "save, JAX arrays")]
     pairs += [("save", "np.savez and fsync")]
     pairs += [(way, "np.load") for way in ("load", "load, like=", "load, JAX arrays")]

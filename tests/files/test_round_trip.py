@@ -3,12 +3,14 @@ import dataclasses
 import datetime
 import enum
 import functools
+import gc
 import json
 import math
 import os
 import pathlib
 import struct
 import threading
+import weakref
 import zipfile
 
 import hypothesis
@@ -327,6 +329,16 @@ def test_numpy_reads_and_rewrites_an_archive(folder):
     assert json.loads(members["$sapwood"].item())["model"]["sky"] == 0.5
     np.savez_compressed(folder / "new.npz", **members | {"lens.psf": members["lens.psf"] * 2.0})
     assert_identical(sw.load(folder / "new.npz").lens.psf, np.eye(2, dtype="f4") * 2)
+
+
+@pytest.mark.parametrize("like", [None, [Bag(image=np.ones(3))]])
+def test_an_array_is_freed_as_soon_as_its_model_is_dropped(like):
+    gc.disable()
+    try:
+        image = weakref.ref(round_trip([Bag(image=np.zeros(3))], ".npz", like=like)[0].image)
+        assert image() is None
+    finally:
+        gc.enable()
 
 
 def test_names_in_an_archive_are_safe_to_unzip(folder):

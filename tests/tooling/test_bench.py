@@ -14,20 +14,8 @@ def bench(*args):
 
 
 def test_measures_draws_and_compares(tmp_path):
-    done = bench(
-        "--only",
-        "ratios",
-        "dispatch",
-        "bounds",
-        "files",
-        "archives",
-        "--depth",
-        "1",
-        "--leaves",
-        "30",
-        "--out",
-        tmp_path,
-    )
+    sections = ("ratios", "dispatch", "bounds", "files", "archives")
+    done = bench("--only", *sections, "--depth", "1", "--leaves", "30", "--out", tmp_path)
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "dispatch.png").exists()
     [new] = tmp_path.glob("*.json")

@@ -63,7 +63,14 @@ class Source:
         self.literal_keys = literal_keys  # The model has these very keys, so they are no paths.
         self._opened: dict[int, Any] = {}
         self._unwritten = 0
+        self.entries: list[Entry] = []
         self.root = Entry(self, None, Step("", ""), given, form)
+
+    def close(self) -> None:
+        """Entries refer to each other, so they would keep large arrays until a full collection."""
+        for entry in self.entries:
+            entry.close()
+        del self.entries, self.root
 
     def count_unwritten(self, count: int) -> None:
         self._unwritten += count
@@ -109,6 +116,10 @@ class Entry:
         self.is_spare = type(given) is dict and "$array" in given
         if self.is_spare:
             self.given = self._take_array(given["$array"])
+        source.entries.append(self)
+
+    def close(self) -> None:
+        self._members = self._by_name = self._target = self.holder = None
 
     def _take_array(self, name: Any) -> numbers.Array:
         if not isinstance(name, str) or name not in self.source.arrays:

@@ -181,6 +181,8 @@ def _load(
         ) from error
     if like is not None:  # This runs other people's code, whose errors are no sign of damage.
         model = filler.result()
+        like.close()
+    source.close()
     settings.teach(builder.learnt)
     return model
 

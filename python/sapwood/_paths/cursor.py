@@ -152,6 +152,14 @@ class Cursor:
             if not cursor.is_static and cursor not in not_below:
                 pending += reversed(cursor.inner or ())
 
+    def close(self) -> None:
+        """Let go of every value. Cursors refer to each other, so they outlast their use."""
+        pending = [self]
+        while pending:
+            cursor = pending.pop()
+            pending += () if cursor._inner is _UNOPENED else cursor._inner or ()
+            cursor.hold(None)
+
     def leaves(self) -> "list[Cursor]":
         return [cursor for cursor in self.walk() if not cursor.is_static and cursor.inner is None]
 
