@@ -13,7 +13,7 @@ from sapwood._files import archive, text
 from sapwood._files.numbers import Array
 from sapwood._files.writer import Writer
 
-_SECONDS_BETWEEN_SYNCS = 0.05
+_SECONDS_BETWEEN_SYNCS = 0.002
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
