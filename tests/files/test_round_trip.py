@@ -186,7 +186,7 @@ def test_containers_and_other_libraries_nodes(suffix):
     tree = {
         "odd keys": {key: np.full(1, index) for index, key in enumerate(keys)},
         "ints": {2: 1.0, -1: 2.0},
-        "mixed": collections.OrderedDict({1: 1.0, "1": 2.0, (1, "a"): 3.0, Band.G: 4.0, None: 5.0}),
+        "mixed": collections.OrderedDict({1: 1.0, "1": 2.0, (1, "a"): 3.0, Band.G: 4.0}),
         "default": collections.defaultdict(list, b=1.0, a=2.0),
         "empty": [{}, [], (), None],
         "point": Point(1.0, [np.ones(2)]),
@@ -195,6 +195,7 @@ def test_containers_and_other_libraries_nodes(suffix):
         "packed": sw.pack([scene(), np.ones(2000)]),
     }
     assert_identical(round_trip(tree, suffix), tree)
+    assert round_trip({None: 1.0}, suffix) == {None: 1.0}  # JAX 0.6 has no path for this key.
     blank = jax.tree.map(lambda leaf: leaf * 0, tree)
     assert_identical(round_trip(tree, suffix, like=blank), jax.tree.map(lambda leaf: leaf, tree))
 
