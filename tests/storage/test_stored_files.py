@@ -33,7 +33,8 @@ def test_a_value_of_every_form(stored, suffix, has_like):
 @releases
 def test_a_weak_type_a_device_and_a_slice(stored):
     weak, committed, part = sw.load(stored / "saved-others.json")
-    assert (weak, weak.dtype, weak.weak_type) == (0.5, jnp.float32, True)
+    assert (weak, weak.dtype) == (0.5, jnp.float32)
+    assert weak.weak_type != jax.config.jax_enable_x64  # With x64, only a double can be made weak.
     assert np.array_equal(committed, [1]) and part == slice(3)
     assert committed.committed == (jax.default_backend() == "cpu")
 
