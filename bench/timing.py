@@ -1,9 +1,10 @@
 """Interleaved timing: every contender runs in every round, so drift hits all alike."""
 
+import os
 import time
 import timeit
 
-ROUNDS = 15
+ROUNDS = int(os.environ.get("SAPWOOD_BENCH_ROUNDS", "15"))  # The tests need only one.
 ROUND_SECONDS = 0.02
 
 

@@ -1,6 +1,7 @@
 """The benchmarks still run. Nothing here depends on how long anything takes."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -8,9 +9,9 @@ from support import ROOT
 
 
 def bench(*args):
-    return subprocess.run(
-        [sys.executable, ROOT / "bench" / "run.py", *args], capture_output=True, text=True
-    )
+    command = [sys.executable, ROOT / "bench" / "run.py", *args]
+    one_round = os.environ | {"SAPWOOD_BENCH_ROUNDS": "1"}
+    return subprocess.run(command, env=one_round, capture_output=True, text=True)
 
 
 def test_measures_draws_and_compares(tmp_path):
