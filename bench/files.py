@@ -9,17 +9,15 @@ import tracemalloc
 import jax
 import models
 import numpy as np
-from timing import seconds
+from timing import SLOW_ROUNDS, seconds
 
 import sapwood as sw
-
-ROUNDS = 5
 
 
 def _best_seconds(calls, before_each=lambda: None):
     """Every other round runs backwards, as the first to ask for much memory pays more for it."""
     times = {name: [] for name in calls}
-    for number in range(ROUNDS):
+    for number in range(SLOW_ROUNDS):
         for name in list(calls)[:: (-1) ** number]:
             before_each()
             times[name].append(seconds(calls[name]))

@@ -15,11 +15,9 @@ import jax
 import jax.numpy as jnp
 import matplotlib.figure
 import numpy as np
-from timing import ROUNDS, best_times, seconds
+from timing import SLOW_ROUNDS, best_times, seconds
 
 import sapwood as sw
-
-FIRST_CALLS = min(ROUNDS, 5)
 
 X = np.linspace(0, 10, 256, dtype="f4")
 DATA = np.sin(X) ** 2
@@ -153,7 +151,7 @@ def _in_new_process(fn, *args):
         return pool.submit(fn, *args).result()
 
 
-def measure(case, count, rounds=FIRST_CALLS):
+def measure(case, count, rounds=SLOW_ROUNDS):
     first, step = _in_new_process(_times, case, count, rounds)
     return {
         name: {

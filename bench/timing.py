@@ -5,6 +5,7 @@ import time
 import timeit
 
 ROUNDS = int(os.environ.get("SAPWOOD_BENCH_ROUNDS", "15"))  # The tests need only one.
+SLOW_ROUNDS = min(ROUNDS, 5)  # This is for work that takes seconds.
 ROUND_SECONDS = 0.02
 
 

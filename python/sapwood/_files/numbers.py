@@ -157,6 +157,7 @@ def _placement(stored: Any) -> Any:
 
 
 def on_host(leaf: Any) -> Array:
+    """Unlike `leaves.host_array`, this asks for the transfer, so JAX's transfer guard allows it."""
     if isinstance(leaf, jax.Array):
         is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
         leaf = jax.device_get(jax.random.key_data(leaf) if is_key else leaf)
