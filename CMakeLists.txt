@@ -25,7 +25,9 @@ nanobind_add_module(
   csrc/module.cpp
   csrc/node_class.cpp
   csrc/plan.cpp
+  csrc/recent_aux.cpp
   csrc/scalars.cpp
+  csrc/shared_values.cpp
   csrc/statics.cpp
   csrc/types.cpp
   csrc/unflatten.cpp)

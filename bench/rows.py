@@ -39,6 +39,20 @@ def flatten_holding(static, library):
     return functools.partial(jax.tree.flatten, nodes)
 
 
+def flatten_chain(library):
+    """Sixty nodes, each inside the last."""
+    link = lambda inner, _: models.NODES[library](1.0, 2.0, inner, "link", 1)
+    return functools.partial(jax.tree.flatten, functools.reduce(link, range(60), 3.0))
+
+
+def flatten_beside_marked(library):
+    """An adapter has marked an instance of another class."""
+    marked, call = models.Plain(1.0, 2.0, 3.0, "marked", 1), flatten(library)
+    sw.adapters.mark(marked, fixed=["a"])
+    call.marked = marked
+    return call
+
+
 def flatten_with_paths(library):
     return functools.partial(jax.tree.flatten_with_path, build(library))
 
@@ -167,6 +181,8 @@ WORK = {
     "flatten, 200 trees in turn": flatten_new,
     "flatten, a static function": functools.partial(flatten_holding, jax.nn.relu),
     "flatten, a static dataclass": functools.partial(flatten_holding, models.Settings()),
+    "flatten, a chain 60 deep": flatten_chain,
+    "flatten, beside a marked instance": flatten_beside_marked,
     "flatten with paths": flatten_with_paths,
     "unflatten": unflatten,
     "tree.map": tree_map,
@@ -179,7 +195,7 @@ WORK = {
 
 NATIVE_ROWS = [
     Row("jit call, 81 Python floats", "sapwood plain", PEER, 10, 20),
-    Row("jit call, against its floor", "sw.jit", "one NumPy vector"),
+    Row("jit call, against its floor", "sw.jit", "one NumPy vector", 0.75, 0.9),
     Row("jitted update, on the buffers", "Packed", PEER, 10, 25),
     Row("jitted update, unpack and pack", "Packed", PEER, 10, 25),
     Row("ravel", "Parameters", "ravel_pytree", 200, 1000),
@@ -188,14 +204,16 @@ NATIVE_ROWS = [
     Row("unravel, unconstrained", "one bound each", "no bounds", 1 / 3),
     Row("unravel, unconstrained", "mixed bounds", "no bounds", 1 / 3),
     Row("jitted gradient, unconstrained", "mixed bounds", "no bounds"),
-    Row("flatten", "sapwood", PEER, 0.85, 1.0),
-    Row("flatten", "sapwood slots", PEER, 0.85, 1.0),
+    Row("flatten", "sapwood", PEER, 0.95, 1.05),
+    Row("flatten", "sapwood slots", PEER, 0.95, 1.05),
     Row("flatten", "sapwood", "Equinox", 3.5),
     Row("flatten", "sapwood plain", "Equinox", 3.5, 5),
     Row("flatten", "sapwood", "tuples"),
-    Row("flatten, 200 trees in turn", "sapwood", PEER),
-    Row("flatten, a static function", "sapwood", PEER),
-    Row("flatten, a static dataclass", "sapwood", PEER),
+    Row("flatten, 200 trees in turn", "sapwood", PEER, 0.85, 1.0),
+    Row("flatten, a static function", "sapwood", PEER, 0.9, 1.0),
+    Row("flatten, a static dataclass", "sapwood", PEER, 0.6, 1.0),
+    Row("flatten, a chain 60 deep", "sapwood", PEER),
+    Row("flatten, beside a marked instance", "sapwood", PEER),
     Row("flatten with paths", "sapwood", PEER, 0.85, 1.0),
     Row("unflatten", "sapwood", PEER, 5, 8),
     Row("unflatten", "sapwood slots", PEER, 10, 15),

@@ -13,10 +13,11 @@ struct Callbacks {
   nb::handle module;
   nb::handle child;  // It marks a child among an Aux's values.
   nb::handle traced_names_key;
-  nb::handle pins_by_id;
+  nb::handle keys_by_id;
   nb::handle harmless_callables;
-  nb::handle config;  // This is `jax.config`.
-  nb::handle empty;   // This is `numpy.empty`.
+  nb::handle x64, debugging;  // These are a flag of JAX's, and a tuple of them.
+  nb::handle partial;
+  nb::handle empty;  // This is `numpy.empty`.
   nb::handle flatten_one_level;
   PyTypeObject* ndarray = nullptr;
   Py_ssize_t ndarray_weak_offset = 0;
@@ -40,6 +41,9 @@ inline Callbacks callbacks;
 
 // This is thrown when containers nest past `max_depth`.
 struct TooDeep {};
+
+// A walk that has taken this many steps has Python make sure that shared parts are not to blame.
+constexpr size_t kLongWalk = 1 << 21;
 
 // One attribute of one instance, for the sake of messages.
 struct Site {

@@ -1,7 +1,5 @@
 #include "descent.h"
 
-#include "callbacks.h"
-
 #ifdef _MSC_VER
 #include <intrin.h>
 #define SAPWOOD_STACK_POSITION() _AddressOfReturnAddress()
@@ -12,46 +10,26 @@
 namespace sapwood {
 namespace {
 
-// JAX never says that it has left a node, but it recurses on the C stack: the earlier calls made
-// from higher up are this one's ancestors, plus a few strays from finished walks. The trail only
-// raises suspicion, and its objects may be dead; Python confirms on the real tree.
-struct Trail {
-  static constexpr size_t kCapacity = 1024;
-  struct Visit {
-    uintptr_t stack;
-    const PyObject* obj;
-  };
-  size_t depth;
-  Visit visits[kCapacity];
+constexpr uintptr_t kDeepBytes = 64 * 1024;  // JAX takes this much for about 150 levels.
+
+struct Samples {
+  uintptr_t top = 0;  // This is the highest place in the stack at which the thread has flattened.
+  uint64_t random = 0;
 };
 
-#ifdef Py_GIL_DISABLED
-thread_local
-#endif
-    Trail trail;  // Under the GIL it is shared, since a switch of threads only adds strays.
-
-constexpr size_t kLookForRepeatsFrom = 8;
-constexpr size_t kSuspectRepeats = 3;
-constexpr size_t kCheckRoomFrom = 24;
-
-NB_NOINLINE void inspect(const Trail& so_far, PyObject* obj) {
-  size_t depth = so_far.depth;
-  size_t repeats = std::count_if(so_far.visits, so_far.visits + depth,
-                                 [&](const Trail::Visit& visit) { return visit.obj == obj; });
-  if (repeats >= kSuspectRepeats) callbacks.call("check_cycle", nb::handle(obj));
-  if (depth >= kCheckRoomFrom) callbacks.call("check_room", nb::handle(obj));
-}
+thread_local Samples samples;
 
 }  // namespace
 
-void watch_descent(PyObject* obj) {
-  uintptr_t stack = address_of(SAPWOOD_STACK_POSITION());
-  Trail& mine = trail;
-  size_t depth = mine.depth;
-  while (depth > 0 && mine.visits[depth - 1].stack <= stack) --depth;
-  if (depth < Trail::kCapacity) mine.visits[depth++] = {stack, obj};
-  mine.depth = depth;
-  if (NB_UNLIKELY(depth >= kLookForRepeatsFrom)) inspect(mine, obj);
+NB_NOINLINE bool is_deep_in_stack() {
+  Samples& mine = samples;
+  uintptr_t position = address_of(SAPWOOD_STACK_POSITION());
+  mine.top = std::max(mine.top, position);
+  bool is_deep = mine.top - position > kDeepBytes;
+  // Deep down the gaps are irregular, so that no cycle can keep step with them.
+  mine.random = mix(mine.random, 1);
+  flattens_until_sample = is_deep ? 1 + static_cast<int>(mine.random >> 60) : 32;
+  return is_deep;
 }
 
 }  // namespace sapwood

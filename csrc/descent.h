@@ -1,14 +1,24 @@
-// Notices when JAX's flatten goes round in a cycle, or too deep.
+// Says when a flatten should look for a cycle, which JAX's walk would not survive.
 //
-// JAX's walk would not survive either. The core only raises the suspicion, cheaply, and
-// `sapwood._rules.cycles` then confirms it and names the path.
+// The looking is done by `sapwood._rules.descent`, for both backends. It is slow, so the core asks
+// for it only once JAX has gone deeper into the C stack than any ordinary model takes it.
 #pragma once
 
 #include "refs.h"
 
 namespace sapwood {
 
-// Call at the start of each flatten that JAX asks for. Throws if it must not go on.
-void watch_descent(PyObject* obj);
+#ifdef Py_GIL_DISABLED
+thread_local
+#endif
+    inline int flattens_until_sample = 1;
+
+// Measures the stack, and sets `flattens_until_sample` again.
+bool is_deep_in_stack();
+
+// This costs most flattens one decrement.
+NB_INLINE bool is_time_to_watch() {
+  return NB_UNLIKELY(--flattens_until_sample <= 0) && is_deep_in_stack();
+}
 
 }  // namespace sapwood

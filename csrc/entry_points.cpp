@@ -34,23 +34,27 @@ NB_NOINLINE NodeClass* await_node_class(PyObject* obj) {
   return node_class;
 }
 
-NB_NOINLINE nb::object flatten_in_full(NodeClass& node_class, PyObject* obj, AuxRef& aux) {
+NB_NOINLINE nb::object flatten_in_full(NodeClass& node_class, PyObject* obj, FastFlattened& tried) {
   Flattened flat;
-  flatten(node_class, obj, flat);
-  aux = std::move(flat.aux);
+  flatten(node_class, obj, tried.missed, flat);
+  tried.aux = std::move(flat.aux);
   return make_children(flat.children.begin(), flat.children.size());
+}
+
+NB_NOINLINE void watch_descent(PyObject* obj, nb::handle children) {
+  callbacks.call("watch_descent", nb::handle(obj), children);
 }
 
 template <bool kWithKeys>
 PyObject* flatten_entry(PyObject*, PyObject* obj) {
   PyObject* result = at_boundary([&] {
-    watch_descent(obj);
     NodeClass* node_class = find_node_class(Py_TYPE(obj));
     if (NB_UNLIKELY(!node_class)) node_class = await_node_class(obj);
     FastFlattened flat;
     nb::object children = try_flatten_fast(*node_class, obj, flat)
                               ? make_children(flat.children, flat.child_count)
-                              : flatten_in_full(*node_class, obj, flat.aux);
+                              : flatten_in_full(*node_class, obj, flat);
+    if (is_time_to_watch()) watch_descent(obj, children);
     if (kWithKeys) children = keyed_children(*flat.aux.aux, children);
     return make_pair(std::move(children), std::move(flat.aux.object));
   });

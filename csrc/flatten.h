@@ -20,18 +20,19 @@ struct Flattened {
 
 // One level of an ordinary instance. The children are borrowed: own them before any code runs.
 struct FastFlattened {
-  static constexpr size_t kMost = Atoms::kMost;
+  static constexpr size_t kMost = StaticValues::kMost;
   PyObject* children[kMost];
   size_t child_count;
   AuxRef aux;
-  nb::object evicted;  // It fell out of a cache. Release it only once the children are owned.
+  uint64_t missed =
+      0;  // After a failure, this is the digest of any static values that were sought.
 };
 
-// This succeeds if the attribute set is known, and the static values are atoms that have been seen
-// together before. If it returns false, call `flatten`.
+// This succeeds if the attribute set is known, and the static values are atoms or other settled
+// values that have been seen together before. If it returns false, call `flatten`.
 bool try_flatten_fast(const NodeClass& node_class, PyObject* obj, FastFlattened& out);
 
-// `node_class` is that of `obj`'s exact type.
-void flatten(NodeClass& node_class, PyObject* obj, Flattened& out);
+// `node_class` is that of `obj`'s exact type. `missed` is what `try_flatten_fast` left.
+void flatten(NodeClass& node_class, PyObject* obj, uint64_t missed, Flattened& out);
 
 }  // namespace sapwood

@@ -19,9 +19,11 @@ void configure(nb::object module) {
   auto keep = [&](const char* name) { return nb::object(module.attr(name)).release(); };
   callbacks.child = keep("CHILD");
   callbacks.traced_names_key = keep("TRACED_NAMES");
-  callbacks.pins_by_id = keep("pins_by_id");
+  callbacks.keys_by_id = keep("keys_by_id");
   callbacks.harmless_callables = keep("harmless_callables");
-  callbacks.config = keep("config");
+  callbacks.x64 = keep("X64");
+  callbacks.debugging = keep("DEBUGGING");
+  callbacks.partial = keep("partial");
   callbacks.empty = keep("empty");
   callbacks.flatten_one_level = keep("flatten_one_level");
   callbacks.ndarray = reinterpret_cast<PyTypeObject*>(keep("ndarray").ptr());
@@ -90,10 +92,11 @@ NB_MODULE(_native, module) {
                                        {Py_tp_call, reinterpret_cast<void*>(Caller::call)},
                                        {}};
   nb::class_<Caller>(module, "Caller", nb::type_slots(caller_slots))
-      .def(nb::init<nb::object, nb::tuple, nb::tuple>(), "plans"_a.none(), "static_numbers"_a,
-           "static_names"_a);
+      .def(nb::init<nb::object, nb::object>(), "plans"_a.none(), "by_shape"_a.none());
 
   module.def("configure", configure);
+  module.def("prove_layout", SharedValues::prove);
+  module.def("reads_in_place", SharedValues::is_proved);
   module.def("declare", declare);
   module.def("dispatch", Plan::dispatch);
   module.def("make_aux", make_aux);

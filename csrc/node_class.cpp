@@ -15,7 +15,10 @@ NB_INLINE void apply(const AttributeOrder& order, PyObject* const* array, Attrib
 }  // namespace
 
 NodeClass::NodeClass(PyTypeObject* type, nb::tuple slots, nb::object find_order, nb::object meet_in)
-    : meet(meet_in), has_dict_(has_instance_dict(type)), find_order_(find_order) {
+    : meet(meet_in),
+      pins_by_id(callbacks.call("pins_in_class", nb::handle(reinterpret_cast<PyObject*>(type)))),
+      has_dict_(has_instance_dict(type)),
+      find_order_(find_order) {
   for (nb::handle slot : slots) slots_.push_back({slot.attr("__name__"), slot_offset(slot, type)});
 }
 

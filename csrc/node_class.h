@@ -40,7 +40,8 @@ class NodeClass {
   // Forgets every order, because the class's rules have changed.
   void start_afresh(nb::object find_order);
 
-  const nb::object meet;  // This is a `sapwood._rules.split.Meet`.
+  const nb::object meet;        // This is a `sapwood._rules.split.Meet`.
+  const nb::object pins_by_id;  // This dict has the pins of this class's instances.
 
   // `held` keeps the values alive.
   void read(PyObject* obj, Refs<>& held, Attributes& out);

@@ -26,12 +26,15 @@ class Outline {
   // This gives false if the tree is cyclic or too deep. Python then finds out which.
   bool read(PyObject* tree, bool typed) {
     typed_ = typed;
+    unchecked_[0] = tree;
     return within_depth([&] { walk(tree, 0); });
   }
 
   // Reads the tree `(args, kwargs)` without making it. `kwargs` may be null.
   bool read_call(PyObject* args, PyObject* kwargs) {
     typed_ = true;
+    unchecked_[0] = args;
+    unchecked_[1] = kwargs;
     return within_depth([&] {
       add(2 << kTagBits | kTuple);
       walk_sequence(args, 1);
@@ -72,7 +75,14 @@ class Outline {
   template <typename Items>
   NB_INLINE void walk_all(const Items& items, int depth) {
     if (depth > callbacks.max_depth + 1) throw TooDeep();  // Arguments are two levels down.
+    if (NB_UNLIKELY(codes.size() > kLongWalk)) check_size();
     for (PyObject* item : items) walk(item, depth + 1);
+  }
+
+  NB_NOINLINE void check_size() {
+    for (nb::handle& root : unchecked_) {
+      if (root) callbacks.call("check_size", std::exchange(root, {}));
+    }
   }
 
   void walk_other(PyObject* value, int depth) {
@@ -85,14 +95,16 @@ class Outline {
     }
     TypeInfo info = type_info(value);
     if (info.node_class) return walk_node(*info.node_class, value, depth);
-    if (info.category == TypeCategory::kNode || info.category == TypeCategory::kUncacheable)
-      return walk_foreign(value, depth);
-    add_leaf(value, info.category == TypeCategory::kNumpyScalar);
+    if (info.category == TypeCategory::kArray) return add_leaf(value, false);
+    if (info.category == TypeCategory::kNumpyScalar) return add_leaf(value, true);
+    walk_foreign(value, depth);  // JAX is asked each time, since it may learn of a type later.
   }
 
   NB_NOINLINE void walk_node(NodeClass& node_class, PyObject* obj, int depth) {
     FastFlattened flat;
-    if (!try_flatten_fast(node_class, obj, flat)) return walk_node_in_full(node_class, obj, depth);
+    if (!try_flatten_fast(node_class, obj, flat)) {
+      return walk_node_in_full(node_class, obj, flat.missed, depth);
+    }
     Refs<> children;
     for (size_t index = 0; index < flat.child_count; ++index)
       children.push_back(flat.children[index]);
@@ -100,9 +112,10 @@ class Outline {
     walk_all(children, depth);
   }
 
-  NB_NOINLINE void walk_node_in_full(NodeClass& node_class, PyObject* obj, int depth) {
+  NB_NOINLINE void walk_node_in_full(NodeClass& node_class, PyObject* obj, uint64_t missed,
+                                     int depth) {
     Flattened flat;
-    flatten(node_class, obj, flat);
+    flatten(node_class, obj, missed, flat);
     add_aux(flat.aux);
     walk_all(flat.children, depth);
   }
@@ -122,12 +135,10 @@ class Outline {
   NB_NOINLINE void walk_dict(PyObject* dict, int depth) {
     Refs<> items;
     if (PyDict_GET_SIZE(dict) > 0) {
-      nb::object keys = checked(PyDict_Keys(dict));
-      checked(PyList_Sort(keys.ptr()));
-      for (nb::handle key : nb::borrow<nb::list>(keys)) {
-        compared.push_back(key.ptr());
-        items.push_back(checked(PyObject_GetItem(dict, key.ptr())).ptr());
-      }
+      // JAX does the sorting. Two ways of sorting differ on keys that are only partly ordered.
+      nb::object flat = checked(PyObject_CallOneArg(callbacks.flatten_one_level.ptr(), dict));
+      for (nb::handle item : flat[0]) items.push_back(item.ptr());
+      for (nb::handle key : flat[1]) compared.push_back(key.ptr());
     }
     add(items.size() << kTagBits | kDict);
     walk_all(items, depth);
@@ -147,6 +158,7 @@ class Outline {
   }
 
   bool typed_ = false;
+  nb::handle unchecked_[2];  // These are the roots, until Python has seen to their size.
 };
 
 namespace {
@@ -242,9 +254,13 @@ bool Plan::matches(const Outline& outline) const {
   return true;
 }
 
-bool Plan::can_pack_now() const {
-  return x64_ == nb::cast<bool>(callbacks.config.attr("jax_enable_x64")) &&
-         !nb::cast<bool>(callbacks.config.attr("jax_disable_jit"));
+bool Plan::can_serve_now() const {
+  auto is_on = [](nb::handle flag) {
+    return checked(PyObject_IsTrue(nb::object(flag.attr("value")).ptr())) != 0;
+  };
+  PyObject** debugging = PySequence_Fast_ITEMS(callbacks.debugging.ptr());
+  return std::none_of(debugging, debugging + PyTuple_GET_SIZE(callbacks.debugging.ptr()), is_on) &&
+         (buffers_.empty() || x64_ == is_on(callbacks.x64));
 }
 
 bool Plan::route(const Outline& outline, Refs<128>& flat) const {
@@ -288,7 +304,7 @@ nb::object Plan::find(nb::handle plans, const Outline& outline) {
   if (!rivals) return {};
   for (nb::handle rival : nb::cast<nb::tuple>(rivals)) {
     const Plan& plan = nb::cast<const Plan&>(rival);
-    if (plan.matches(outline) && (plan.buffers_.empty() || plan.can_pack_now())) {
+    if (plan.matches(outline) && plan.can_serve_now()) {
       return nb::borrow(rival);
     }
   }
@@ -303,45 +319,42 @@ nb::object Plan::dispatch(nb::dict plans, nb::handle tree) {
   return nb::make_tuple(plan.payload_, plan.gathered(outline));
 }
 
-Caller::Caller(nb::object plans, nb::tuple static_numbers, nb::tuple static_names)
-    : plans_(plans), static_names_(static_names) {
-  for (nb::handle number : static_numbers) static_numbers_.push_back(nb::cast<Py_ssize_t>(number));
-}
+Caller::Caller(nb::object plans, nb::object by_shape) : plans_(plans), by_shape_(by_shape) {}
 
 // Moves the static arguments to `taken`, and leaves None in their places. `kwargs` may be null.
-void Caller::take_statics(nb::object& args, nb::object& kwargs, Refs<128>& taken) const {
+// The result is false if Python has yet to work out which they are, for this shape of call.
+bool Caller::take_statics(nb::object& args, nb::object& kwargs, Refs<128>& taken) const {
+  Refs<> shape, unused;
+  shape.push_back(nb::int_(PyTuple_GET_SIZE(args.ptr())).ptr());
+  if (kwargs) read_dict(kwargs.ptr(), shape, unused);
+  nb::object chosen = find_in_dict(by_shape_, tuple_of(shape));
+  if (!chosen) return false;
   Borrowed rest;
-  Py_ssize_t count = PyTuple_GET_SIZE(args.ptr());
-  for (Py_ssize_t index = 0; index < count; ++index) {
-    auto picks = [&](Py_ssize_t number) { return number == index || number + count == index; };
-    PyObject* argument = PyTuple_GET_ITEM(args.ptr(), index);
-    if (std::any_of(static_numbers_.begin(), static_numbers_.end(), picks)) {
-      taken.push_back(std::exchange(argument, Py_None));
+  read_sequence(args.ptr(), rest);
+  if (kwargs) kwargs = checked(PyDict_Copy(kwargs.ptr()));
+  for (nb::handle place : nb::borrow<nb::tuple>(PyTuple_GET_ITEM(chosen.ptr(), 0))) {
+    if (PyLong_Check(place.ptr())) {
+      taken.push_back(std::exchange(rest[nb::cast<size_t>(place)], Py_None));
+    } else {
+      taken.push_back(nb::object(kwargs[place]).ptr());
+      kwargs[place] = nb::none();
     }
-    rest.push_back(argument);
   }
   args = tuple_of(rest);
-  if (!kwargs) return;
-  kwargs = checked(PyDict_Copy(kwargs.ptr()));
-  for (nb::handle name : static_names_) {
-    if (nb::object argument = find_in_dict(kwargs, name)) {
-      taken.push_back(argument.ptr());
-      kwargs[name] = nb::none();
-    }
-  }
+  return true;
 }
 
 // The result is null if there is no plan for these arguments, or they do not fit it.
 nb::object Caller::call_planned(nb::object args, nb::object kwargs) const {
-  if (!PyDict_Check(plans_.ptr())) return {};
+  if (plans_.is_none()) return {};
   Refs<128> flat;
-  if (!static_numbers_.empty() || static_names_.size()) take_statics(args, kwargs, flat);
+  if (!by_shape_.is_none() && !take_statics(args, kwargs, flat)) return {};
   Outline outline;
   if (!outline.read_call(args.ptr(), kwargs.ptr())) return {};
   nb::object match = Plan::find(plans_, outline);
   if (!match) return {};
   const Plan& plan = *nb::inst_ptr<Plan>(match);
-  if (!plan.route(outline, flat)) return {};
+  if (plan.payload_.is_none() || !plan.route(outline, flat)) return {};
   return checked(PyObject_Vectorcall(plan.payload_.ptr(), flat.begin(), flat.size(), nullptr));
 }
 
@@ -355,15 +368,19 @@ PyObject* Caller::call(PyObject* self, PyObject* args, PyObject* kwargs) {
                                                  : nb::object();
       return result ? result : caller.attr("_call_in_full")(nb::handle(args), keywords());
     } catch (nb::python_error& error) {
-      caller.attr("_explain")(error.value(), nb::handle(args), keywords());
-      throw;
+      if (!error.matches(PyExc_Exception)) throw;
+      nb::object result = caller.attr("_recover")(error.value(), nb::handle(args), keywords());
+      if (result.is(Py_NotImplemented)) throw;
+      return result;
     }
   });
 }
 
 int Caller::traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
-  if (nb::inst_ready(self)) Py_VISIT(nb::inst_ptr<Caller>(self)->plans_.ptr());
+  if (!nb::inst_ready(self)) return 0;
+  Py_VISIT(nb::inst_ptr<Caller>(self)->plans_.ptr());
+  Py_VISIT(nb::inst_ptr<Caller>(self)->by_shape_.ptr());
   return 0;
 }
 

@@ -30,7 +30,7 @@ class Plan {
 
  private:
   bool matches(const Outline& outline) const;
-  bool can_pack_now() const;
+  bool can_serve_now() const;
   bool route(const Outline& outline, Refs<128>& flat) const;
   nb::object gathered(const Outline& outline) const;
   static nb::object find(nb::handle plans, const Outline& outline);
@@ -50,18 +50,17 @@ class Plan {
 // The base class of `sapwood.jit`'s result, so that a call with a known plan has no Python frame.
 class Caller {
  public:
-  Caller(nb::object plans, nb::tuple static_numbers, nb::tuple static_names);
+  Caller(nb::object plans, nb::object by_shape);
 
   static PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs);
   static int traverse(PyObject* self, visitproc visit, void* arg);
 
  private:
-  void take_statics(nb::object& args, nb::object& kwargs, Refs<128>& taken) const;
+  bool take_statics(nb::object& args, nb::object& kwargs, Refs<128>& taken) const;
   nb::object call_planned(nb::object args, nb::object kwargs) const;
 
-  nb::object plans_;  // It is a dict, or None if no call can take the short way.
-  std::vector<Py_ssize_t> static_numbers_;
-  nb::tuple static_names_;
+  nb::object plans_;     // It is a dict, or None if no call can take the short way.
+  nb::object by_shape_;  // It is a dict, or None if no argument is ever static.
 };
 
 }  // namespace sapwood

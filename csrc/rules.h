@@ -29,6 +29,10 @@ enum class TypeCategory : uint8_t {
 
 enum Holds : unsigned { kTraced = 1, kUnregistered = 2, kInt = 4, kOther = 8, kSuspect = 16 };
 
+inline bool is_keyed_by_type(TypeCategory category) {
+  return category == TypeCategory::kStaticByIdentity || category == TypeCategory::kStaticByValue;
+}
+
 inline bool is_split_by_value(Role role) {
   return role == Role::kByValue || role == Role::kByValueOrInt;
 }

@@ -2,9 +2,9 @@
 //
 // CPython keeps such an instance's attribute names once, in its class (PEP 412), and makes no
 // `__dict__` object until someone asks for it. Asking costs time and memory, and the public API has
-// no other way in. This is the one file that knows how CPython lays those values out. On a version
-// that it does not list, and on free-threaded builds, `of` finds nothing, and callers use the
-// `__dict__`.
+// no other way in. This is the one file that knows how CPython lays those values out, and it is
+// trusted only once a probe has shown it to be right. Until then, on a version that it does not
+// list, and on free-threaded builds, `of` finds nothing, and callers use the `__dict__`.
 #pragma once
 
 #include <vector>
@@ -17,16 +17,30 @@ namespace sapwood {
 #define SAPWOOD_KNOWS_LAYOUT 1
 #endif
 
+// An instance with no attributes, made without running any of its class's code.
+NB_INLINE nb::object allocate_instance(PyTypeObject* type) {
+  // Before Python 3.13, an instance from `tp_alloc` would share no keys with its class.
+  if (PY_VERSION_HEX < 0x030D0000 && type->tp_dictoffset != 0) {
+    return checked(PyBaseObject_Type.tp_new(type, nb::tuple().ptr(), nullptr));
+  }
+  return checked(type->tp_alloc(type, 0));
+}
+
 // An array of values, and the order in which they were set. Within one class, an index always
 // stands for the same name, and fits every instance. It is valid only until Python code next runs.
 class SharedValues {
  public:
+  // Tries the layout on instances of an ordinary class that has had none yet. From then on, it is
+  // used if and only if the result is true.
+  static bool prove(nb::type_object cls);
+  static bool is_proved() { return type_flag_ != 0; }
+
   // The result is false if the instance has no `__dict__`, or one with keys of its own.
   static NB_INLINE SharedValues of([[maybe_unused]] PyObject* obj) {
     SharedValues shared;
 #ifdef SAPWOOD_KNOWS_LAYOUT
     PyTypeObject* type = Py_TYPE(obj);
-    if (!(type->tp_flags & Py_TPFLAGS_MANAGED_DICT)) return shared;
+    if (!(type->tp_flags & type_flag_)) return shared;
     shared.base_ = in_instance(obj);
     if (shared.base_) return shared;
     auto* dict = reinterpret_cast<PyDictObject**>(obj)[-3];
@@ -89,6 +103,7 @@ class SharedValues {
   uint8_t& order_byte(size_t position) const { return *(base_ - 3 - position); }
 #endif
 
+  static inline unsigned long type_flag_ = 0;  // Classes with this flag are read. None has 0.
   uint8_t* base_ = nullptr;
 };
 

@@ -6,16 +6,14 @@
 namespace sapwood {
 namespace {
 
-// The result is null once the Aux is dying, or the collector has known it to be garbage. With the
-// GIL, this reads the weak reference's own field, since the public call differs between versions.
+// The result is null once the Aux is dying, or the collector has known it to be garbage.
 NB_INLINE nb::object strong_reference(const Aux& aux) {
 #ifdef Py_GIL_DISABLED
   PyObject* object = nullptr;
   PyWeakref_GetRef(aux.self.ptr(), &object);
   return nb::steal(object);
 #else
-  PyObject* object = reinterpret_cast<PyWeakReference*>(aux.self.ptr())->wr_object;
-  return nb::borrow(object != Py_None && Py_REFCNT(object) > 0 ? object : nullptr);
+  return nb::borrow(target_of(aux.self.ptr()));
 #endif
 }
 
@@ -33,7 +31,7 @@ class InternTable {
     return {};
   }
 
-  NB_INLINE AuxRef find_atoms(const Atoms& atoms, uint64_t hash) {
+  NB_INLINE AuxRef find_atoms(const StaticValues& atoms, uint64_t hash) {
     nb::ft_lock_guard lock(mutex_);
     for (Aux* aux = bucket(hash); aux; aux = aux->next) {
       if (aux->hash != hash || aux->layout != atoms.layout || aux->mask != atoms.mask) continue;
@@ -142,7 +140,7 @@ void take_values(Aux& aux, PyObject* const* values, nb::handle owner) {
       if (!aux.pins) aux.pins = nb::dict();
       aux.pins[nb::handle(attribute.name)] = copy;
     }
-    if (kept.size() < Atoms::kMost) aux.mask |= uint32_t{1} << kept.size();
+    if (kept.size() < StaticValues::kMost) aux.mask |= uint32_t{1} << kept.size();
     aux.statics.push_back(copy.ptr());
     kept.push_back(copy.ptr());
   }
@@ -222,7 +220,7 @@ AuxRef intern(nb::handle layout_object, const Layout& layout, PyObject* const* v
   return known.aux ? std::move(known) : make_aux(layout_object, layout, values, owner, tokens);
 }
 
-AuxRef find_atoms(const Atoms& atoms) {
+AuxRef find_atoms(const StaticValues& atoms) {
   uint64_t hash = address_of(atoms.layout), atom_hash;  // It must agree with that of Tokens.
   for (size_t index = 0; index < atoms.count; ++index) {
     if (!hash_atom(atoms.items[index], atom_hash)) return {};

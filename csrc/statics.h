@@ -22,8 +22,10 @@ struct Aux {
 
   PyObject* value(size_t index) const { return PyTuple_GET_ITEM(values.ptr(), index); }
 
-  nb::object layout_object;
+  // The first two are all that the short path reads, so they lie beside the reference count.
   const Layout* layout = nullptr;
+  uint32_t mask = 0;  // It says which of the first StaticValues::kMost attributes are static.
+  nb::object layout_object;
   nb::object values;  // This tuple has a private copy of each value, or `callbacks.child`.
   nb::object tokens;  // This tuple has the values in the form that is compared.
   nb::object pins;    // These values are static only because they are pinned. It may be null.
@@ -31,7 +33,6 @@ struct Aux {
   size_t child_count = 0;
   bool is_small = false;           // It holds only small atoms, so a cache may keep it alive.
   std::vector<PyObject*> statics;  // These are the static ones among `values`, borrowed.
-  uint32_t mask = 0;               // It says which of the first Atoms::kMost attributes they are.
 
   // These are the intern table's links. The table owns nothing: `self` says whether this Aux may
   // still be used.
@@ -49,19 +50,34 @@ struct AuxRef {
 AuxRef intern(nb::handle layout_object, const Layout& layout, PyObject* const* values,
               nb::handle owner);
 
-// An instance's static values, borrowed, in the hope that all of them are atoms.
-struct Atoms {
+// An instance's static values, borrowed.
+struct StaticValues {
   static constexpr size_t kMost = 32;  // This counts attributes, static or not.
+
+  explicit StaticValues(const Layout& of) : layout(&of), addresses(address_of(&of)) {}
+
+  NB_INLINE void add(PyObject* value, uint32_t attribute_bit) {
+    items[count++] = value;
+    addresses = addresses * 3 + address_of(value);
+    mask |= attribute_bit;
+  }
 
   const Layout* layout;
   uint64_t addresses;  // This is a digest of the layout's address and the items'.
-  uint32_t mask;       // It says which attributes the items are.
-  size_t count;
+  uint32_t mask = 0;   // It says which attributes the items are.
+  size_t count = 0;
   PyObject* items[kMost];
 };
 
 // The Aux with these values, if it exists and they are atoms. This runs no Python code.
-AuxRef find_atoms(const Atoms& atoms);
+AuxRef find_atoms(const StaticValues& atoms);
+
+// The target of a weak reference, borrowed. It is null once the target is dying, or the collector
+// has known it to be garbage. This needs the GIL. The public call differs between versions.
+NB_INLINE PyObject* target_of(PyObject* weak) {
+  PyObject* object = reinterpret_cast<PyWeakReference*>(weak)->wr_object;
+  return object != Py_None && Py_REFCNT(object) > 0 ? object : nullptr;
+}
 
 // Throws unless the value could be static under Role::kStaticField.
 void validate(PyObject* value, const Site& site);

@@ -52,10 +52,38 @@ NB_INLINE bool hash_atom(PyObject* value, uint64_t& hash) {
   return true;
 }
 
+// Whether the value is an atom that a cache may keep alive.
+inline bool is_small_atom(PyObject* value) {
+  constexpr Py_ssize_t kLongestText = 256;
+  PyTypeObject* type = Py_TYPE(value);
+  if (type == &PyUnicode_Type || type == &PyBytes_Type)
+    return PyObject_Length(value) <= kLongestText;
+  return type == &PyLong_Type || type == &PyFloat_Type || type == &PyBool_Type || value == Py_None;
+}
+
+// Whether the value is a callable that Python has yet to clear. Those of NumPy, which take no weak
+// references, hold nothing.
+inline bool may_hold_a_part(PyObject* value) {
+  PyTypeObject* type = Py_TYPE(value);
+  return type->tp_call && type->tp_weaklistoffset && !PyType_Check(value) &&
+         !find_in_dict(callbacks.harmless_callables, checked(PyLong_FromVoidPtr(value)));
+}
+
+// Whether the value will always be allowed, and have the token that it has now. False says nothing.
+inline bool is_settled(PyObject* value) {
+  return is_keyed_by_type(known_category(value)) && !may_hold_a_part(value);
+}
+
 // `other` may be any object.
-inline bool same_atom(PyObject* atom, PyObject* other) {
+NB_INLINE bool same_atom(PyObject* atom, PyObject* other) {
   PyTypeObject* type = Py_TYPE(atom);
   if (type != Py_TYPE(other)) return false;
+  if (type == &PyUnicode_Type && PyUnicode_IS_COMPACT_ASCII(atom) &&
+      PyUnicode_IS_COMPACT_ASCII(other)) {
+    Py_ssize_t length = PyUnicode_GET_LENGTH(atom);
+    return length == PyUnicode_GET_LENGTH(other) &&
+           std::memcmp(PyUnicode_DATA(atom), PyUnicode_DATA(other), length) == 0;
+  }
   if (type == &PyFloat_Type) return float_bits(atom) == float_bits(other);
   return is_hashed_atom(type) && nb::steal(type->tp_richcompare(atom, other, Py_EQ)).is(Py_True);
 }
@@ -73,6 +101,7 @@ class Tokens {
 
   NB_INLINE void add(PyObject* value, bool strict, const Site& site) {
     if (add_atom(value)) return;
+    unchecked_ = value;
     naming_depth_errors(site, value, [&] { add_other(value, strict, site, 0); });
   }
 
@@ -81,11 +110,10 @@ class Tokens {
 
   // Whether keeping the tokens alive would hold on to nothing large, and to no object of a user's.
   bool are_small_atoms() const {
-    constexpr size_t kMostTokens = 64, kLongestText = 256;
+    constexpr size_t kMostTokens = 64;
     return only_atoms_ && items_.size() <= kMostTokens &&
-           std::none_of(items_.begin(), items_.end(), [](PyObject* item) {
-             return (PyUnicode_Check(item) || PyBytes_Check(item)) &&
-                    static_cast<size_t>(PyObject_Length(item)) > kLongestText;
+           std::all_of(items_.begin(), items_.end(), [](PyObject* item) {
+             return is_small_atom(item) || Py_IS_TYPE(item, &PyBaseObject_Type);  // It is a marker.
            });
   }
 
@@ -122,6 +150,9 @@ class Tokens {
     if (depth > callbacks.max_depth) throw TooDeep();
     PyTypeObject* type = Py_TYPE(value);
     if (type == &PyTuple_Type || (!strict && (type == &PyList_Type || type == &PyDict_Type))) {
+      if (NB_UNLIKELY(items_.size() > kLongWalk) && unchecked_) {
+        callbacks.call("check_size", std::exchange(unchecked_, {}), site.cls, site.name);
+      }
       Refs<> items;
       type == &PyDict_Type ? read_dict(value, items, items) : read_sequence(value, items);
       add_marker(type == &PyTuple_Type ? open_tuple : type == &PyList_Type ? open_list : open_dict);
@@ -136,18 +167,9 @@ class Tokens {
       return callbacks.call("static_key", nb::handle(value), strict, site.cls, site.name,
                             site.owner, depth);
     };
-    if (category != TypeCategory::kStaticByIdentity && category != TypeCategory::kStaticByValue)
-      return push_hashed(key().ptr());
+    if (!is_keyed_by_type(category)) return push_hashed(key().ptr());
     if (may_hold_a_part(value)) key();  // The key is made only so that a bad value is refused.
     category == TypeCategory::kStaticByValue ? push_hashed(value) : add_marker(value);
-  }
-
-  // Whether it is a callable that Python has yet to clear. Those of NumPy, which take no weak
-  // references, hold nothing.
-  static bool may_hold_a_part(PyObject* value) {
-    PyTypeObject* type = Py_TYPE(value);
-    return type->tp_call && type->tp_weaklistoffset && !PyType_Check(value) &&
-           !find_in_dict(callbacks.harmless_callables, checked(PyLong_FromVoidPtr(value)));
   }
 
   // Compares two tokens that are known not to be one object.
@@ -163,6 +185,7 @@ class Tokens {
   Refs<> items_;
   uint64_t hash_;
   bool only_atoms_ = true;
+  nb::handle unchecked_;  // This is the attribute's value, until Python has seen to its size.
 };
 
 }  // namespace sapwood

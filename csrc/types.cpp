@@ -105,7 +105,10 @@ unsigned scan_in_python(PyObject* value, int depth) {
   return nb::cast<unsigned>(callbacks.call("scan", nb::handle(value), depth));
 }
 
-unsigned scan_nested(PyObject* value, int depth) {
+// This is thrown by a scan that has taken so long that it may be going over shared containers.
+struct TooLong {};
+
+unsigned scan_nested(PyObject* value, int depth, size_t& steps) {
   PyTypeObject* type = Py_TYPE(value);
   if (type == &PyFloat_Type) return kTraced;
   if (type == &PyLong_Type) return kInt;
@@ -115,17 +118,19 @@ unsigned scan_nested(PyObject* value, int depth) {
     if (depth > callbacks.max_depth) throw TooDeep();
     Refs<> keys, items;
     type == &PyDict_Type ? read_dict(value, keys, items) : read_sequence(value, items);
+    if ((steps += items.size()) > kLongWalk && depth > 0) throw TooLong();
     for (PyObject* key : keys) {
       if (is_plain_key(key)) continue;
       type_info(key);  // Next time, an enum's member is known to be plain.
       return scan_in_python(value, depth);
     }
     unsigned holds = 0;
-    for (PyObject* item : items) holds |= scan_nested(item, depth + 1);
+    for (PyObject* item : items) holds |= scan_nested(item, depth + 1, steps);
     return holds;
   }
   TypeCategory category = type_info(value).category;
-  if (category != TypeCategory::kUncacheable) return is_traced(category) ? kTraced : kOther;
+  if (is_traced(category)) return kTraced;
+  if (is_keyed_by_type(category) && !is_node_by_now(value)) return kOther;
   return scan_in_python(value, depth);
 }
 
@@ -134,6 +139,16 @@ unsigned scan_nested(PyObject* value, int depth) {
 TypeInfo type_info(PyObject* value) {
   TypeInfo info;
   return table.find(Py_TYPE(value), info) ? info : learn(value);
+}
+
+TypeCategory known_category(PyObject* value) {
+  TypeInfo info;
+  return table.find(Py_TYPE(value), info) ? info.category : TypeCategory::kUncacheable;
+}
+
+bool is_node_by_now(PyObject* value) {
+  nb::object held = nb::borrow(value);
+  return !checked(PyObject_CallOneArg(callbacks.flatten_one_level.ptr(), value)).is_none();
 }
 
 NodeClass* find_node_class(PyTypeObject* type) {
@@ -154,7 +169,14 @@ bool is_plainly_traced(PyObject* value) {
 }
 
 unsigned scan(PyObject* value, const Site& site) {
-  return naming_depth_errors(site, value, [&] { return scan_nested(value, 0); });
+  return naming_depth_errors(site, value, [&] {
+    try {
+      size_t steps = 0;
+      return scan_nested(value, 0, steps);
+    } catch (TooLong&) {
+      return scan_in_python(value, 0);  // That looks into each container only once.
+    }
+  });
 }
 
 }  // namespace sapwood

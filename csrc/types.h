@@ -18,6 +18,12 @@ struct TypeInfo {
 // Asks Python once per type. An entry dies with its type, so a reused address is safe.
 TypeInfo type_info(PyObject* value);
 
+// As `type_info`, but this runs no Python code, and takes a new type for an uncacheable one.
+TypeCategory known_category(PyObject* value);
+
+// Asks JAX, which may learn of a type at any time. Python code runs only if the answer is true.
+bool is_node_by_now(PyObject* value);
+
 // The result is null unless `set_node_class` was called for the type. This runs no Python code.
 NodeClass* find_node_class(PyTypeObject* type);
 void set_node_class(PyTypeObject* type, NodeClass* node_class);

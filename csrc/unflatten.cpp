@@ -6,14 +6,6 @@
 namespace sapwood {
 namespace {
 
-NB_INLINE nb::object allocate(PyTypeObject* type) {
-  // Before Python 3.13, an instance from `tp_alloc` would share no keys with its class.
-  if (PY_VERSION_HEX < 0x030D0000 && has_instance_dict(type)) {
-    return checked(PyBaseObject_Type.tp_new(type, nb::tuple().ptr(), nullptr));
-  }
-  return checked(type->tp_alloc(type, 0));
-}
-
 NB_NOINLINE void fill_dict(const Layout& layout, PyObject* obj, PyObject* const* values) {
   nb::object dict = checked(PyObject_GenericGetDict(obj, nullptr));
   size_t count = 0;
@@ -29,7 +21,7 @@ NB_NOINLINE void fill_dict(const Layout& layout, PyObject* obj, PyObject* const*
 
 // `values` has one item for each attribute.
 NB_INLINE nb::object build(const Layout& layout, PyObject* const* values) {
-  nb::object obj = allocate(layout.type());
+  nb::object obj = allocate_instance(layout.type());
   SharedValues shared =
       layout.shared_indices.empty() ? SharedValues() : SharedValues::of(obj.ptr());
   const uint32_t* index = layout.shared_indices.data();

@@ -3,8 +3,9 @@
 When a version of JAX is dropped or added, this should be the only module that has to change.
 """
 
-import functools
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import jax
@@ -16,6 +17,11 @@ ARRAY_TYPES: tuple[type, ...] = (jax.Array, Tracer, np.ndarray)
 """These are the arrays. Array references joined JAX after 0.6.2."""
 REF_TYPES: Any = (jax.Ref,) if isinstance(getattr(jax, "Ref", None), type) else ()
 ARRAY_TYPES += REF_TYPES
+
+_flags: Any = vars(jax.config)["_value_holders"]  # These are much quicker to read than `config`.
+X64 = _flags["jax_enable_x64"]
+DEBUGGING = tuple(_flags[f"jax_{name}"] for name in ("disable_jit", "debug_nans", "debug_infs"))
+"""Under each of these, JAX may run a compiled function's Python code on the real arguments."""
 
 _registry: Any = jax.tree_util.default_registry
 
@@ -58,21 +64,17 @@ def is_node_class(cls: type) -> bool:
         return False
 
 
-@functools.cache
-def _trace_functions() -> tuple[Any, Any]:
-    """What tells the running trace, and the trace that stands for there being none."""
-    from jax.extend import core  # It is too slow to import with the package.
-
-    take = getattr(core, "take_current_trace", None) or vars(jax.core)["take_current_trace"]
-    with jax.core.eval_context(), take() as outside:
-        return take, outside
+# `jax.extend.core` has these in public. But importing it adds to JAX's configuration, after which
+# every function in the process is traced and compiled again.
+_core: Any = sys.modules["jax._src.core"]
+with jax.core.eval_context(), _core.take_current_trace() as _outside_any_trace:
+    pass
 
 
 def current_trace() -> object | None:
     """The innermost transform that is running in this thread, if there is one."""
-    take, outside = _trace_functions()
-    with take() as trace:
-        return None if trace is outside else trace
+    with _core.take_current_trace() as trace:
+        return None if trace is _outside_any_trace else trace
 
 
 def under_trace() -> bool:
@@ -81,6 +83,42 @@ def under_trace() -> bool:
 
 def trace_of(tracer: Any) -> object:
     return tracer._trace
+
+
+def within(trace: object) -> AbstractContextManager[Any]:
+    """Operations in this context join the given trace, which must enclose the running one."""
+    return _core.set_current_trace(trace)  # type: ignore[no-any-return]
+
+
+def result_treedef(traced: Any) -> Any:
+    """The structure of the result, for what `jax.jit(fn).trace` returns."""
+    return traced.out_tree if hasattr(traced, "out_tree") else traced._out_tree
+
+
+def with_more_inputs(jaxpr: Any, inputs: list[Any], equations: list[Any]) -> Any:
+    """A jaxpr that has only these equations, and takes what the others made as its last inputs."""
+    debug_info = jaxpr.debug_info._replace(arg_names=("",) * (len(jaxpr.invars) + len(inputs)))
+    return jaxpr.replace(invars=[*jaxpr.invars, *inputs], eqns=equations, debug_info=debug_info)
+
+
+_begun: set[type] = set()
+
+
+def register_node(cls: type, flatten: Any, unflatten: Any, flatten_with_keys: Any) -> None:
+    """Register a class with JAX, or finish doing so after an interruption."""
+    was_begun = cls in _begun
+    _begun.add(cls)
+    try:
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+    except ValueError:
+        if not was_begun:  # Other code has just registered it.
+            _begun.remove(cls)
+            raise
+        # JAX fills several registries in turn, and stops at the first that has the class already.
+        for registry in vars(sys.modules["jax._src.tree_util"]).values():
+            if type(registry) is type(_registry):
+                with suppress(ValueError):
+                    registry.register_node(cls, flatten, unflatten, flatten_with_keys)
 
 
 def inputs_that_matter(jaxpr: Any) -> list[bool]:

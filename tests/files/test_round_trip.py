@@ -23,7 +23,8 @@ from saved import assert_identical, both_formats, document, round_trip
 from support import Bag, Gaussian, Pair, Tuned, adds_attributes, raises, run_script, scene
 
 import sapwood as sw
-from sapwood._files import archive, limits
+from sapwood._files import archive
+from sapwood._rules import unfolding
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -437,7 +438,7 @@ def test_sharded_arrays_stay_with_orbax():
 
 
 def test_parts_that_unfold_without_end_are_refused(monkeypatch):
-    monkeypatch.setattr(limits, "MOST_REPEATED", 1000)
+    monkeypatch.setattr(unfolding, "MOST_REPEATED", 1000)
     with raises(sw.StructureError, "unfold to more than"):
         round_trip(functools.reduce(lambda inner, _: [inner, inner], range(40), 1.0))
 

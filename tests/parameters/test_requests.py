@@ -269,10 +269,15 @@ def test_donation():
 
     model = Pair(arr(1, 2), Bag(data=arr(5, 6)))
     p = sw.Parameters(model, fixed="b")
-    consume(jax.tree.map(jnp.copy, p.unravel(vector)))
-    consume(p.unravel(vector))
+    for _ in range(3):
+        assert consume(p.unravel(vector)).b.data.tolist() == [-5, -6]
+    assert model.b.data.tolist() == [5, 6]
+
+    large = sw.Parameters(Pair(arr(1, 2), Bag(data=jnp.zeros(2**22 + 1, "f4"))), fixed="b")
+    consume(jax.tree.map(jnp.copy, large.unravel(vector)))
+    consume(large.unravel(vector))
     with raises(sw.LeafError, "at b.data has been deleted", "jnp.copy"):
-        p.unravel(vector)
+        large.unravel(vector)
     consume(model.a)
     with raises(sw.LeafError, "at a has been deleted"):
         p.ravel()

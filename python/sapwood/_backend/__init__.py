@@ -5,16 +5,30 @@ contract that both keep, and `callbacks` is what the native core needs from Pyth
 import only from this module, and never learn which one it is.
 """
 
+import functools
 import importlib
 import importlib.util
 import os
 import warnings
 
+from jax.tree_util import register_pytree_node
+
 from sapwood._backend import callbacks
 from sapwood._backend.interface import CHILD, AttributeOrder, Aux, Backend, Buffer, Layout, Plan
+from sapwood._backend.plans import agrees_with_jax, checked_plan
 from sapwood._errors import OptionError, SapwoodWarning
 
-__all__ = ["CHILD", "AttributeOrder", "Aux", "Buffer", "Layout", "Plan", "core"]
+__all__ = [
+    "CHILD",
+    "AttributeOrder",
+    "Aux",
+    "Buffer",
+    "Layout",
+    "Plan",
+    "agrees_with_jax",
+    "core",
+    "plan_for",
+]
 
 _NATIVE = "sapwood._native"
 _ADVICE = (
@@ -37,6 +51,10 @@ def _choose() -> tuple[Backend, str | None]:
         try:
             native = importlib.import_module(_NATIVE)
             native.configure(callbacks)
+            native.prove_layout(type("Probe", (), {}))
+            if children := getattr(native, "Children", None):
+                # `flatten_one_level` hands this sequence to the user, where a tuple is expected.
+                register_pytree_node(children, lambda items: (items, None), lambda _, xs: tuple(xs))
             return native, None
         except ImportError as error:
             failure = error
@@ -52,3 +70,4 @@ def _choose() -> tuple[Backend, str | None]:
 
 core, why_python = _choose()
 name = "python" if why_python else "native"
+plan_for = functools.partial(checked_plan, core)

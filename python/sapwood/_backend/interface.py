@@ -76,6 +76,9 @@ class Plan(Protocol):
 class Backend(Protocol):
     def has_instance_dict(self, cls: type, /) -> bool: ...
 
+    def reads_in_place(self) -> bool:
+        """Whether attributes are reached in CPython's private layout, without a `__dict__`."""
+
     def make_layout(
         self,
         cls: type,
@@ -124,16 +127,18 @@ class Backend(Protocol):
     ) -> tuple[Any, tuple[Any, ...] | None] | None:
         """Walk once, and return the matching plan's payload and what it gathers; None on a miss.
 
-        `plans` is keyed by `Plan.key`. A plan with buffers matches only in the x64 mode it names,
-        and not under `jax.disable_jit`.
+        `plans` is keyed by `Plan.key`. None matches while JAX is debugging, and one with buffers
+        matches only in the x64 mode that it names.
         """
 
     @property
     def Caller(self) -> Any:
         """A base class whose instances dispatch their arguments.
 
-        It is made with `plans` or None, and the numbers and sorted names of the static arguments.
-        Those count as None in the structure, and go to the plan's payload before what it gathers.
-        A backend may leave any call to `_call_in_full(args, kwargs)`, and must if it finds no plan.
-        On an error, `_explain(error, args, kwargs)` may raise a better one.
+        It is made with `plans` or None, and with None or a dict of static arguments. That is keyed
+        by `(len(args), *kwargs)`, and each value's first item has their positions and keywords.
+        They count as None in the structure, and go to the plan's payload before what it gathers.
+        A backend may leave any call to `_call_in_full(args, kwargs)`, and must if it finds no plan
+        or no payload. After an error it returns `_recover(error, args, kwargs)`, or raises the
+        error if that is NotImplemented.
         """

@@ -7,8 +7,9 @@ than a few. And under a transform, rows that are split only to be joined again n
 all: `split` remembers where each row came from, and `join` reads it from there.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -38,6 +39,14 @@ _origins: dict[int, _Origin] = {}
 """Keyed by the id of a tracer. Tracers are immutable, so an entry is true for as long as it lasts.
 
 Concrete rows are not listed, because one of them would keep its whole block in device memory.
+"""
+
+
+_stand_ins: set[int] = set()
+"""The ids of the scalar arguments of each function that `jit` is now tracing.
+
+One trace serves every way of passing them, so it cannot know which will be rows of a buffer. `join`
+stacks them in one recognizable operation, which `jit` replaces when it does know.
 """
 
 
@@ -121,6 +130,25 @@ def _in_chunks(combine: Callable[[Sequence[Any]], Any], arrays: Sequence[Any]) -
     return chunks[0] if len(chunks) == 1 else _in_chunks(_concatenate, chunks)
 
 
+@contextlib.contextmanager
+def standing_for_rows(arguments: Iterable[Any]) -> Iterator[None]:
+    scalars = [x for x in arguments if isinstance(x, _compat.Tracer) and np.shape(x) == ()]
+    _stand_ins.update(map(id, scalars))
+    try:
+        yield
+    finally:
+        _stand_ins.difference_update(map(id, scalars))
+
+
+@jax.jit
+def _stack_of_rows(rows: Sequence[Any]) -> Any:
+    return _in_chunks(_stack, rows)
+
+
+def is_stack_of_rows(equation: Any) -> bool:
+    return bool(equation.params.get("name") == "_stack_of_rows")
+
+
 @functools.partial(jax.jit, inline=True)
 def gather(block: Any, indices: Any) -> Any:
     return block.at[indices].get(mode="promise_in_bounds")
@@ -162,10 +190,13 @@ def join(column: Sequence[Any], after_stacking: Callable[[Any], Any] = lambda bl
     """
     by_block: dict[int, list[int]] = {}
     by_host_type: dict[tuple[type, Any], list[int]] = {}
+    by_trace: dict[int, list[int]] = {}
     separate: list[int] = []
     for position, value in enumerate(column):
         if origin := _origins.get(id(value)):
             by_block.setdefault(id(origin.block), []).append(position)
+        elif id(value) in _stand_ins:
+            by_trace.setdefault(id(_compat.trace_of(value)), []).append(position)
         elif isinstance(value, jax.Array):
             separate.append(position)
         else:
@@ -179,6 +210,11 @@ def join(column: Sequence[Any], after_stacking: Callable[[Any], Any] = lambda bl
             continue
         origins = [_origins[id(column[position])] for position in positions]
         segments.append(Segment(positions, take(origins[0].block, [o.row for o in origins])))
+    for positions in by_trace.values():
+        # The operation goes beside the arguments, even if this is the body of a loop.
+        with _compat.within(_compat.trace_of(column[positions[0]])):
+            stacked = _stack_of_rows([column[position] for position in positions])
+        segments.append(Segment(positions, after_stacking(stacked)))
     if separate:
         separate.sort()
         stacked = _in_chunks(_stack, [column[position] for position in separate])

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from sapwood import _compat
-from sapwood._backend import core
+from sapwood._backend import plan_for
 from sapwood._batching import rows
 from sapwood._errors import LeafError, StructureError, listing, type_name
 from sapwood._explain.diff import structural_summary
@@ -71,7 +71,7 @@ def stack(trees: Iterable[_Tree]) -> _Tree:
         raise StructureError("stack was given no trees. Pass at least one.")
     root = Cursor(trees[0])
     leaves = root.leaves()
-    plan = core.make_plan(trees[0], None, (), (), _compat.structure(trees[0]), None)
+    plan = plan_for(trees[0])
     table = []
     for index, tree in enumerate(trees):
         row = plan.leaves(tree)

@@ -191,7 +191,7 @@ def compute(obj: object, name: str) -> dict[Any, Any]:
         )
     for each, value in kept.items():  # A derived closure or method goes on reading the scratch.
         introspection.store(scratch, each, value)
-    if pins := split.pins_by_id.get(id(obj)):
+    if pins := split.pins_of(obj):
         split.pin(scratch, pins)
     # An instance that holds this trace's tracers cannot outlive it, so any more do no harm.
     may_keep_all = not tracers or any(_compat.trace_of(each) is trace for each in tracers)

@@ -5,6 +5,7 @@ model, and `options` checks the names that were given. Only then does the regist
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, overload
 
@@ -15,6 +16,7 @@ from sapwood._declare.survey import Survey
 from sapwood._errors import OptionError, brief, warn
 from sapwood._rules import classes, introspection, suspects
 from sapwood._rules.roles import EVERY_OTHER, Factory, Option
+from sapwood._rules.transactions import see_through
 
 _Model = TypeVar("_Model")
 _Names = str | Iterable[str]
@@ -57,9 +59,13 @@ def _register(survey: Survey) -> None:
         for _, error in survey.failures:  # A class that is met later would miss the option.
             raise error
         options = {cls: {**options[cls], EVERY_OTHER: "derived"} for cls in options}
+    fit = survey.fit_classes([cls for cls in options if options[cls]])
+    see_through(functools.partial(_commit, survey, {cls: options[cls] for cls in fit}, object()))
+
+
+def _commit(survey: Survey, options: Mapping[type, Mapping[str, Option]], call: object) -> None:
     classes.opaque_classes.update(survey.opaque)
-    call = object()
-    for cls in survey.fit_classes([cls for cls in options if options[cls]]):
+    for cls in options:
         if registration := registry.register_surveyed(cls, survey):
             registration.declared_by = registration.declared_by or call
             registration.opaque_names.update(map(introspection.full_name, survey.opaque))

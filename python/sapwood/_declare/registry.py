@@ -9,20 +9,20 @@ its options, and loading such a pickle registers the class.
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
-
+from sapwood import _compat
 from sapwood._backend import CHILD, AttributeOrder, Aux, core
 from sapwood._declare import cached_properties, carried, derived, dropped, layouts
 from sapwood._declare.special_methods import WrappedMethod
 from sapwood._declare.survey import Survey
-from sapwood._errors import DeclarationError, type_name
+from sapwood._errors import DeclarationError, listing, type_name
 from sapwood._rules import classes, introspection, replay, scanning, split, suspects
 from sapwood._rules.classes import Registration, registered
 from sapwood._rules.roles import Factory, Option, Role, is_sapwood_dataclass
 from sapwood._rules.scanning import Holds
+from sapwood._rules.transactions import see_through
 from sapwood._stable import stable
 from sapwood._storage import export, flax
 
@@ -50,23 +50,23 @@ def has_instance_dict(cls: type) -> bool:
 def register(cls: type) -> Registration | None:
     """Make the class a node, unless it is one. The result is None if someone else made it one."""
     with classes.lock:
-        if cls in registered or classes.is_foreign(cls):
-            return registered.get(cls)
-        cached_properties.guard(cls)
-        # JAX comes first, since once the backend knows the class, it hands JAX its instances.
-        jax.tree_util.register_pytree_with_keys(
-            cls, core.flatten_with_keys, core.unflatten, core.flatten
-        )
-        registered[cls] = Registration(cls)
-        _declare_to_backend(cls)
-        if not is_sapwood_dataclass(cls):  # A dataclass registers itself when it is imported.
-            _Reduce.install(cls)
-        export.add_class(cls, load_aux)
-        if (
-            cls.__module__ != "sapwood"
-        ):  # Importing sapwood declares `Packed`, and must patch nothing.
-            flax.catch_up()
-        return registered[cls]
+        if not (cls in registered or classes.is_foreign(cls)):
+            see_through(functools.partial(_register_new, cls))
+        return registered.get(cls)
+
+
+def _register_new(cls: type) -> None:
+    """Each step may be repeated, since an interrupted registration starts again from the top."""
+    cached_properties.guard(cls)
+    # JAX comes first, since once the backend knows the class, it hands JAX its instances.
+    _compat.register_node(cls, core.flatten, core.unflatten, core.flatten_with_keys)
+    registered.setdefault(cls, Registration(cls))
+    _declare_to_backend(cls)
+    if not is_sapwood_dataclass(cls):  # A dataclass registers itself when it is imported.
+        _Reduce.install(cls)
+    export.add_class(cls, load_aux)
+    if cls.__module__ != "sapwood":  # Importing sapwood declares `Packed`, and must patch nothing.
+        flax.catch_up()
 
 
 def register_surveyed(cls: type, survey: Survey) -> Registration | None:
@@ -90,8 +90,7 @@ def meet(owner: Any, name: Any, value: Any) -> int:
                 raise error
             if registered[type(owner)].is_built_per_sample:
                 survey.from_library.update(survey.attributes)
-            for cls in survey.attributes:
-                register_surveyed(cls, survey)
+            see_through(lambda: [register_surveyed(cls, survey) for cls in survey.attributes])
         holds = scanning.scan(value)
     if holds & Holds.SUSPECT:
         suspects.look_at_value(owner, name, value)
@@ -136,20 +135,26 @@ def reset_family(cls: type) -> None:
 def add_options(
     registration: Registration, options: Mapping[str, Option], factories: Mapping[str, Factory]
 ) -> None:
+    def change() -> None:
+        registration.own_options |= options
+        registration.own_factories |= factories
+        if is_sapwood_dataclass(registration.cls):  # Importing it would not give the options.
+            _Reduce.install(registration.cls)
+        reset_family(registration.cls)
+
     with classes.lock:
         is_known = options.items() <= registration.own_options.items()
         if not (is_known and factories.items() <= registration.own_factories.items()):
-            registration.own_options |= options
-            registration.own_factories |= factories
-            if is_sapwood_dataclass(registration.cls):  # Importing it would not give the options.
-                _Reduce.install(registration.cls)
-            reset_family(registration.cls)
+            see_through(change)
 
 
-def add_computed(registration: Registration, names: Iterable[str]) -> None:
-    if not registration.computed.issuperset(names):
+def add_computed(registration: Registration, names: Collection[str]) -> None:
+    def change() -> None:
         registration.computed = registration.computed.union(names)
         reset_family(registration.cls)
+
+    if not registration.computed.issuperset(names):
+        see_through(change)
 
 
 def _is_worker() -> bool:
@@ -198,7 +203,7 @@ class _Reduce(WrappedMethod):
         if sys._getframe(1).f_code.co_name == "represent_object":
             return *recipe, *reduced[2:]
         options = carried.options_of(cls, introspection.stored_attributes(obj).values())
-        wrapped = (cls, options, split.pins_by_id.get(id(obj), {}), *recipe)
+        wrapped = (cls, options, split.pins_of(obj), *recipe)
         return _load_instance, wrapped, *reduced[2:]
 
     def __reduce__(self) -> Any:
@@ -242,6 +247,13 @@ def load_aux(
             "Load the treedef before that happens."
         )
     names, role_of = tuple(names), classes.rules_of(cls).role_of
+    if not cls.__dictoffset__ and (
+        lost := [n for n in names if not introspection.slot_for(cls, n)]
+    ):
+        raise DeclarationError(
+            f"A stored treedef gives {cls.__name__} the attributes {listing(lost)}, for which it "
+            "now has no slots. Load it with the class as it was, or declare that without slots."
+        )
     roles = tuple(Role.STATIC if role is Role.TRANSIENT else role for role in map(role_of, names))
     layout = layouts.layout_for(cls, names, roles, _reduce_aux)
     return core.make_aux(layout, tuple(statics.get(name, CHILD) for name in names))

@@ -40,6 +40,7 @@ class _Checker:
     def __init__(self) -> None:
         self.problems: list[str] = []
         self.seen: dict[int, tuple[Cursor, Copies]] = {}
+        self.with_leaves: set[int] = set()  # It has the ids of leaves, and of nodes above one.
         self.traced: dict[int, Cursor] = {}
         self.static: list[Cursor] = []
         self.dicts: list[Cursor] = []
@@ -65,6 +66,7 @@ class _Checker:
             return Copies(introspection.shallow_copy(value), object())
         if is_leaf:
             self.note_traced(cursor)
+            self.with_leaves.add(id(value))
             if problem := wording.leaf_problem(value, cursor.holder) or meanings.loss(
                 value, "it", "JAX"
             ):
@@ -72,7 +74,7 @@ class _Checker:
             return Copies(leaves.unshared(value), object())
         if id(value) in self.seen and _is_mutable(value):
             first, copies = self.seen[id(value)]
-            if first.leaves():
+            if id(value) in self.with_leaves:
                 self.report(
                     cursor,
                     f"this {type_name(value)} is also at {first.label}, and a rebuild would untie "
@@ -85,6 +87,8 @@ class _Checker:
         self.static += [each for each in cursor.inner or () if each.is_static]
         copies = self.rebuild(cursor, list(map(self.visit, cursor.children)))
         self.seen[id(value)] = cursor, copies
+        if not self.with_leaves.isdisjoint(id(each.value) for each in cursor.children):
+            self.with_leaves.add(id(value))
         return copies
 
     def examine(self, cursor: Cursor) -> None:

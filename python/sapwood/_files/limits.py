@@ -1,14 +1,15 @@
 """How much a file may ask for, so that a damaged one is refused before it takes time or memory.
 
 `docs/stored-data.md` states each limit. They may rise, but never fall, since files must go on
-opening. The limit on nesting is `cycles.MAX_DEPTH`, as in all of sapwood's walks.
+opening. The limits on nesting and on shared parts are those of all of sapwood's walks, in
+`_rules/cycles.py` and `_rules/unfolding.py`.
 """
 
 import math
 from collections.abc import Iterable
 from typing import Final
 
-from sapwood._errors import StructureError
+from sapwood._rules import unfolding
 
 MOST_AXES: Final = 32
 MOST_ARRAY_BYTES: Final = 2**40
@@ -16,9 +17,6 @@ MOST_ARRAY_BYTES: Final = 2**40
 MOST_EXPANSION: Final = 100
 """A compressed archive may unpack to this many times its size, or to `ALWAYS_UNPACKED`."""
 ALWAYS_UNPACKED: Final = 2**25
-
-MOST_REPEATED: Final = 10_000_000
-"""Shared parts may add this many values, since JAX visits each once for every path to it."""
 
 MOST_UNWRITTEN: Final = 1_000_000
 """Reading may make this many places that the source does not spell out, as YAML's aliases do."""
@@ -38,8 +36,5 @@ class Unfolding:
     def repeat(self, size: int, path: str) -> None:
         self.count += size
         self._repeated += size
-        if self._repeated > MOST_REPEATED:
-            raise StructureError(
-                f"Shared parts, such as {path}, unfold to more than {MOST_REPEATED:,} values. "
-                "Hold a large shared part in one place, and pass it to the methods that need it."
-            )
+        if self._repeated > unfolding.MOST_REPEATED:
+            raise unfolding.too_large(path)

@@ -28,7 +28,16 @@ from sapwood._errors import (
 )
 from sapwood._files import limits, names, numbers, parts, settings
 from sapwood._paths.cursor import Cursor
-from sapwood._rules import classes, contents, cycles, introspection, leaves, meanings, split
+from sapwood._rules import (
+    classes,
+    contents,
+    cycles,
+    introspection,
+    leaves,
+    meanings,
+    split,
+    unfolding,
+)
 from sapwood._rules.roles import TRACED_NAMES, Role
 from sapwood._rules.wording import show
 from sapwood._steps import Step
@@ -86,6 +95,7 @@ class Writer:
 
     def __init__(self, arrays: dict[str, numbers.Array] | None = None) -> None:
         self._arrays = arrays
+        self._root: Any = None
         self._types: dict[str, Any] = {}
         self._labels: dict[str, str] = {}  # Equal descriptions of a class share a label.
         self._label_counts: collections.Counter[str] = collections.Counter()
@@ -93,9 +103,11 @@ class Writer:
         self._written: dict[int, _Shared] = {}
         self._open: dict[int, _Place] = {}
         self._unfolding = limits.Unfolding()
+        self._repeats = unfolding.Repeats()  # A shared tuple is written at each of its places.
         self._decoder = settings.decoder_for(names.Finder({}), {})
 
     def document(self, tree: Any) -> dict[str, Any]:
+        self._root = tree
         model, form = self.write(tree)
         listed = {} if self._arrays is None else {"arrays": list(self._arrays)}
         return {"sapwood": VERSION, "model": model, "form": form, "types": self._types, **listed}
@@ -117,6 +129,8 @@ class Writer:
                 f"Cannot save {place.path}: it is {self._open[id(value)].path or 'the model'} "
                 "itself. Remove the reference that leads back, or name it in transient=."
             )
+        if isinstance(value, tuple) and self._repeats.are_many(value, len(value)):
+            unfolding.check_size(self._root)
         self._open[id(value)], before = place, self._unfolding.count
         try:
             written, form = self._write_new(value, place)
@@ -245,7 +259,7 @@ def _attributes_of_registered(value: Any, place: _Place) -> list[_Member]:
             error.add_note(f"It stands at {place.path or 'the root'} of the model to be saved.")
             raise
         static = {n for n, v in zip(aux.layout.names, aux.values, strict=True) if v is not CHILD}
-    rules, pins = classes.rules_of(type(value)), split.pins_by_id.get(id(value), {})
+    rules, pins = classes.rules_of(type(value)), split.pins_of(value)
     free = introspection.stored_attributes(value).get(TRACED_NAMES, ())
     members = []
     for key, item in rules.kept(value).items():

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sapwood import _compat
-from sapwood._backend import Buffer, core
+from sapwood._backend import Buffer, plan_for
 from sapwood._batching.buffers import compact
 from sapwood._errors import LeafError, StructureError
 from sapwood._explain.diff import structural_summary
@@ -56,7 +56,7 @@ class Gatherer:
         self._arrays = [source for source in self._sources if source.leaf.real_shape]
         buffer = Buffer(_FLOAT64, size, [s.at for s in scalars], [s.span.start for s in scalars])
         model, passed = self._root.value, [source.at for source in self._arrays]
-        self.plan = core.make_plan(model, None, [buffer], passed, _compat.structure(model), None)
+        self.plan = plan_for(model, [buffer], passed)
         self._on_device = jax.jit(functools.partial(_concatenate, self._sources, jnp), inline=True)
 
     def complete(self, vector: Any, arrays: Sequence[Any]) -> bool:

@@ -89,8 +89,8 @@ def require_not_donated(value: Any, cursor: Cursor) -> None:
     if can_be_donated(value) and value.is_deleted():
         raise LeafError(
             f"The array at {cursor.label} has been deleted, probably by a call that it was donated "
-            "to. A Parameters shares JAX arrays with its model, and the fixed ones with each "
-            "result of unravel. Donate a copy, from jax.tree.map(jnp.copy, model)."
+            "to. A Parameters shares JAX arrays with its model, and fixed ones of over 16 MB "
+            "with each result of unravel. Donate a copy, from jax.tree.map(jnp.copy, model)."
         )
 
 

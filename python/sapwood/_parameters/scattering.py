@@ -21,6 +21,7 @@ from sapwood._rules import meanings
 from sapwood._rules.leaves import can_stack
 
 _LARGEST_COPIED = 1024  # A leaf with more elements than this is not worth copying.
+_MOST_LENT_BYTES = 2**24  # A second copy of a larger array might not fit on its device.
 
 
 class _Block(NamedTuple):
@@ -70,8 +71,9 @@ class Scatterer:
         # An edit of one model's fixed array must not reach the next model.
         self.kept = [_protected(numbering.cursors[index].value) for index in kept]
         self.copied = [n for n, value in enumerate(self.kept) if _is_small_array(value)]
-        cursors = (numbering.cursors[index] for index in kept)
-        self.donatable = [cursor for cursor in cursors if can_be_donated(cursor.value)]
+        cursors = enumerate(numbering.cursors[index] for index in kept)
+        self.donatable = {n: cursor for n, cursor in cursors if can_be_donated(cursor.value)}
+        self._lend_device_arrays()
         order = np.argsort([*(i for members in alike.values() for i in members), *kept]).tolist()
         self.reorder = None if order == sorted(order) else operator.itemgetter(*order)
         # For the commonest model, nothing but free Python floats, the leaves are the vector.
@@ -82,14 +84,28 @@ class Scatterer:
     def leaves(self, vector: Any) -> list[Any]:
         stays_on_host = type(vector) is np.ndarray and not self.is_traced
         made = self._on_host(vector) if stays_on_host else self._on_device(vector)
+        for index in self.donatable:
+            if self.kept[index].is_deleted():
+                self._lend_device_arrays()
         kept, batch = self.kept.copy(), vector.shape[:-1]
-        for cursor in self.donatable:
-            if cursor.value.is_deleted():
-                require_not_donated(cursor.value, cursor)
         for index in self.copied:
             kept[index] = kept[index].copy()
         made = made + ([_broadcast(value, batch) for value in kept] if batch else kept)
         return made if self.reorder is None else list(self.reorder(made))
+
+    def _lend_device_arrays(self) -> None:
+        """Models share a copy of each fixed JAX array, so a donated model leaves the original."""
+        copies: dict[int, Any] = {}
+        for index, cursor in self.donatable.items():
+            array = cursor.value
+            if self.kept[index] is not array and not self.kept[index].is_deleted():
+                continue
+            require_not_donated(array, cursor)
+            if array.is_fully_addressable and array.nbytes <= _MOST_LENT_BYTES:
+                if id(array) not in copies:
+                    with jax.core.eval_context():
+                        copies[id(array)] = jax.device_put(array, may_alias=False)
+                self.kept[index] = copies[id(array)]
 
     def _extended(self, vector: Any, xp: Any) -> Any:
         if not self.constants.size:
@@ -127,7 +143,7 @@ class Scatterer:
         vector, blocks = self._extended(vector, jnp), []
         for leaf, count, positions in self.blocks:
             block = block_from(vector, positions, count, leaf.real_shape)
-            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype.newbyteorder("="))
             if leaf.is_complex:
                 block = block.astype(np.finfo(dtype).dtype)
                 block = jax.lax.complex(block[..., 0], block[..., 1])

@@ -15,7 +15,7 @@ from typing import Any
 from sapwood import _compat, _steps
 from sapwood._backend import CHILD, Layout, core
 from sapwood._errors import StructureError, brief
-from sapwood._rules import classes, cycles, introspection
+from sapwood._rules import classes, cycles, introspection, unfolding
 from sapwood._rules.leaves import NON_FLOAT_ATOMS
 from sapwood._steps import Name, Step
 
@@ -31,7 +31,17 @@ def _steps_of(layout: Layout) -> tuple[Step, ...]:
 class Cursor:
     """Stands at a node, a leaf or a static value. Each place has one, so they serve as keys."""
 
-    __slots__ = ("_by_name", "_inner", "aux", "depth", "is_static", "parent", "step", "value")
+    __slots__ = (
+        "_by_name",
+        "_inner",
+        "_repeats",
+        "aux",
+        "depth",
+        "is_static",
+        "parent",
+        "step",
+        "value",
+    )
 
     def __init__(
         self,
@@ -43,6 +53,7 @@ class Cursor:
         self.step, self.parent = step, parent
         self.depth: int = parent.depth + 1 if parent else 0
         self.is_static: bool = is_static or (parent is not None and parent.is_static)
+        self._repeats: unfolding.Repeats = parent._repeats if parent else unfolding.Repeats()
         self.hold(value)
 
     def hold(self, value: Any) -> None:
@@ -69,6 +80,9 @@ class Cursor:
                 *_, root = self.lineage()
                 cycles.check_cycle(root.value)
                 raise cycles.too_deep(f"The tree below {self.path[:40]}...")
+            if inner and self._repeats.are_many(self.value, len(inner)):
+                *_, root = self.lineage()
+                unfolding.check_size(root.value)
             self._inner = inner
         return self._inner
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from sapwood import _compat
-from sapwood._backend import CHILD, core
+from sapwood._backend import CHILD, core, plan_for
 from sapwood._paths.cursor import Cursor
 
 Rebuild = Callable[[list[Any]], Any]
@@ -77,7 +77,7 @@ def _piece_builder(piece: Cursor, stops: set[Cursor]) -> tuple[list[Cursor], Reb
     treedef = _compat.structure(piece.value, is_leaf=lambda _: next(answers))
     build: Rebuild = treedef.unflatten
     if stops.isdisjoint(ends):
-        build = core.make_plan(piece.value, None, (), (), treedef, None).rebuild
+        build = plan_for(piece.value).rebuild
     if not piece.is_unsorted_dict:
         return ends, build
     blank = piece.value.copy()

@@ -5,11 +5,11 @@ alone, and which attributes only tell instances apart. `sapwood.adapters` is the
 """
 
 import sys
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from sapwood._errors import DeclarationError, type_name
+from sapwood._locks import make_lock
 
 
 class Adapter:
@@ -36,7 +36,7 @@ class Adapter:
         return {}
 
 
-_lock = threading.RLock()
+_lock = make_lock()
 _adapters: list[Adapter] = []
 
 

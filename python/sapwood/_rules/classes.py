@@ -6,17 +6,15 @@ writer of `registered`. Registration with JAX is global and permanent, so no ent
 
 import enum
 import functools
-import threading
 from typing import Any
 
 import jax
 
 from sapwood import _compat
-from sapwood._rules import adapters, introspection, leaves, libraries, roles
+from sapwood._rules import adapters, introspection, leaves, libraries, roles, transactions
 from sapwood._rules.roles import ClassRules, Factory, Option, Told
 
-lock = threading.RLock()
-"""Whoever registers a class, or changes its options, holds this."""
+lock = transactions.lock
 
 registered: dict[type, "Registration"] = {}
 opaque_classes: set[type] = set()

@@ -44,9 +44,15 @@ def is_container(value: object) -> bool:
 
 
 def innermost_items(value: object) -> Iterator[Any]:
-    """Whatever is left once all containers have been opened."""
-    items = container_items(value)
-    return iter([value]) if items is None else (x for item in items for x in innermost_items(item))
+    """Whatever is left once all containers have been opened, each of them once."""
+    opened, pending = set(), [value]
+    while pending:
+        item = pending.pop()
+        if (items := container_items(item)) is None:
+            yield item
+        elif id(item) not in opened:
+            opened.add(id(item))
+            pending += reversed(list(items))
 
 
 def parts_as_keys(keys: Iterable[Any]) -> list[Any]:

@@ -7,6 +7,7 @@ those can be edited by force, so each use checks that they still hold the very s
 import functools
 import itertools
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,14 +17,16 @@ from sapwood._rules.scanning import TypeCategory, category_of
 
 _MOST_VALUES = 256
 _IMMUTABLE = (TypeCategory.STATIC_BY_IDENTITY, TypeCategory.STATIC_BY_VALUE)
-_Snapshots = list[tuple[Any, tuple[Any, ...]]]
 
 
-_entries: dict[int, tuple[tuple[Any, ...], _Snapshots, object]] = {}
-"""Each has a key, its snapshots, and a watcher that removes it when the value dies.
+class Snapshots(list[tuple[Any, tuple[Any, ...]]]):
+    """Each holder in a value, with its fields. `csrc/recent_aux.cpp` checks these too.
 
-In the snapshots, None stands for the value itself, which must be free to die.
-"""
+    The value itself comes first. It must be free to die, so a weak reference stands for it.
+    """
+
+
+keys_by_id: dict[int, tuple[tuple[Any, ...], Snapshots]] = {}
 
 
 def _fields(holder: Any) -> tuple[Any, ...]:
@@ -48,7 +51,7 @@ def _is_immutable(value: object) -> bool:
     return category_of(value) in _IMMUTABLE and not closures.captured_parts(value)
 
 
-def _snapshots(value: object) -> _Snapshots:
+def _snapshots(value: object) -> list[tuple[Any, tuple[Any, ...]]]:
     """Snapshot the fields of `value` and of each dataclass or partial in it, to notice later edits.
 
     The result is empty if anything else in the value could change.
@@ -67,14 +70,14 @@ def _snapshots(value: object) -> _Snapshots:
 
 def recall(value: object) -> tuple[Any, ...] | None:
     """The value's key, if it is known and the value has not been edited since."""
-    entry = _entries.get(id(value))
+    entry = keys_by_id.get(id(value))
     if entry is None:
         return None
-    key, snapshots, _ = entry
+    key, snapshots = entry
     for holder, before in snapshots:
-        now = _fields(value if holder is None else holder)
+        now = _fields(value if type(holder) is weakref.ref else holder)
         if len(now) != len(before) or not all(map(operator.is_, now, before)):
-            _entries.pop(id(value), None)
+            keys_by_id.pop(id(value), None)
             return None
     return key
 
@@ -84,6 +87,6 @@ def remember(value: object, make_key: Callable[[], tuple[Any, ...]]) -> tuple[An
     snapshots = _snapshots(value) if type(value).__weakrefoffset__ and _is_holder(value) else []
     key = make_key()
     if snapshots:
-        snapshots[0] = None, snapshots[0][1]
-        _entries[id(value)] = key, snapshots, forget_with(value, _entries)
+        snapshots[0] = forget_with(value, keys_by_id), snapshots[0][1]
+        keys_by_id[id(value)] = key, Snapshots(snapshots)
     return key

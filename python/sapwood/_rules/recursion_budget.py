@@ -3,54 +3,50 @@
 JAX's flatten takes one unit of the budget per level and, before Python 3.14, does not return the
 units when an exception passes through it. So cycles are caught before the budget runs out, and
 before any error leaves a backend's flatten, what earlier errors lost is given back.
+
+The budget is read from the thread's state. Recursing to measure it would overrun a small stack.
 """
 
+import ctypes
 import functools
 import sys
 import threading
-from typing import Any
 
-from sapwood._errors import type_name
-from sapwood._rules import cycles
-
-_BUDGET_IS_COUNTED = sys.version_info < (3, 14)
-_LONGEST_PROBE = 12_000  # This is above every default limit, and safe on a thread's stack.
 _RESERVE = 150  # This is enough to word an error, and for JAX to descend until the next look.
+_Counters = ctypes.c_int * 24  # A thread's state begins with these, and is several times as long.
+
+# Each is a new function object, so other users of `ctypes.pythonapi` are not disturbed.
+_thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+_spend = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(
+    ("Py_EnterRecursiveCall", ctypes.pythonapi)
+)
+_give_back = ctypes.PYFUNCTYPE(None)(("Py_LeaveRecursiveCall", ctypes.pythonapi))
+
+
+def _find_counter() -> int | None:
+    """Which counter falls when a unit is spent. None does, from Python 3.14 on."""
+    counters = _Counters.from_address(_thread_state())
+    before = counters[:]
+    _spend(b"")
+    during = counters[:]
+    _give_back()
+    after = counters[:]
+    places = [at for at, count in enumerate(before) if count == during[at] + 1 == after[at]]
+    return places[0] if len(places) == 1 else None
+
+
+_COUNTER = _find_counter()
+
+
+def _units_left(counter: int) -> int:
+    return int(_Counters.from_address(_thread_state())[counter])
 
 
 @functools.cache
-def _nests(count: int) -> list[Any]:
-    nests: list[Any] = [()]
-    for _ in range(count):
-        nests.append((nests[-1],))
-    return nests
-
-
-def _has_room(units: int) -> bool:
-    nest = _nests(_RESERVE if units <= _RESERVE else _LONGEST_PROBE)[units]
-    try:
-        isinstance(0, nest)  # This spends one unit for each level of the tuple.
-    except RecursionError:
-        return False
-    return True
-
-
-def _room(most: int) -> int:
-    """The units left, up to `most`. This is quick when the answer is near `most`."""
-    low, high, gap = most, most + 1, 1
-    while low and not _has_room(low):
-        low, high, gap = max(low - gap, 0), low, gap * 2
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if _has_room(middle) else (low, middle)
-    return low
-
-
-@functools.cache
-def _full_budget(recursion_limit: int) -> int:
-    """Measure it in a new thread, which no error has touched. The limit only keys the cache."""
+def _full_budget(counter: int, recursion_limit: int) -> int:
+    """Read it in a new thread, which no error has touched. The limit only keys the cache."""
     measured: list[int] = []
-    thread = threading.Thread(target=lambda: measured.append(_room(_LONGEST_PROBE)))
+    thread = threading.Thread(target=lambda: measured.append(_units_left(counter)))
     thread.start()
     thread.join()
     return measured[0]
@@ -61,26 +57,18 @@ def restore_budget() -> None:
 
     The target is absolute, so repeated errors can neither drain nor inflate the budget.
     """
-    if not _BUDGET_IS_COUNTED:
+    if _COUNTER is None:
         return
-    import ctypes
-
     frames, frame = 0, sys._getframe()
     while frame.f_back:
         frames, frame = frames + 1, frame.f_back
     try:
-        target = max(_full_budget(sys.getrecursionlimit()) - frames, 0)
-        lost = target - _room(target)
+        lost = _full_budget(_COUNTER, sys.getrecursionlimit()) - frames - _units_left(_COUNTER)
     except RuntimeError:  # There is no stack or thread to spare. The caller's error matters more.
         return
-    leave = ctypes.pythonapi["Py_LeaveRecursiveCall"]
-    leave.restype = None
     for _ in range(lost):
-        leave()
+        _give_back()
 
 
-def check_room(obj: object) -> None:
-    """Raise while there is still the budget to do so, if JAX is about to run out."""
-    if _BUDGET_IS_COUNTED and not _has_room(_RESERVE):
-        cycles.check_cycle(obj)
-        raise cycles.too_deep(f"A {type_name(obj)}")
+def is_nearly_spent() -> bool:
+    return _COUNTER is not None and _units_left(_COUNTER) < _RESERVE

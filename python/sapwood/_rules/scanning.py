@@ -20,7 +20,10 @@ _COMPARED_BY_IDENTITY = (type, types.FunctionType, types.ModuleType, enum.Enum, 
 
 
 class TypeCategory(enum.Enum):
-    """What is true of all of a type's values, for good. `csrc/rules.h` has the same numbers."""
+    """What is true of all of a type's values. `csrc/rules.h` has the same numbers.
+
+    Someone may yet register a static type with JAX, so a backend asks JAX before it relies on that.
+    """
 
     UNCACHEABLE = 0  # JAX may learn of this type later, so look at each value afresh.
     ARRAY = 1
@@ -71,8 +74,8 @@ def category_of(value: object) -> TypeCategory:
     return TypeCategory.UNCACHEABLE
 
 
-def scan(value: Any, depth: int = 0) -> int:
-    """The `Holds` bits of a value."""
+def scan(value: Any, depth: int = 0, scanned: set[int] | None = None) -> int:
+    """The `Holds` bits of a value, but for those of the containers that `scanned` has by id."""
     cls = type(value)
     if cls is float or cls in classes.registered:
         return Holds.TRACED
@@ -82,9 +85,14 @@ def scan(value: Any, depth: int = 0) -> int:
     if items is not None:
         if depth > cycles.MAX_DEPTH:
             raise cycles.TooDeep
+        if scanned is None:
+            scanned = set()
+        elif id(value) in scanned:
+            return 0
         holds = Holds.SUSPECT if cls in contents.DICTS and contents.parts_as_keys(value) else 0
         for item in tuple(items):  # Another thread might edit the container.
-            holds |= scan(item, depth + 1)
+            holds |= scan(item, depth + 1, scanned)
+        scanned.add(id(value))
         return holds
     if meanings.meaning_of(value):
         return Holds.TRACED | Holds.SUSPECT

@@ -76,7 +76,7 @@ def _decide_by_holds(role: Role, holds: int) -> Decision:
 
 def decide_all(obj: object) -> dict[Any, Decision]:
     """What becomes of each kept attribute of a registered instance. This changes nothing."""
-    rules, pins = classes.rules_of(type(obj)), pins_by_id.get(id(obj))
+    rules, pins = classes.rules_of(type(obj)), pins_of(obj)
     traced_names = introspection.stored_attributes(obj).get(TRACED_NAMES, ())
     return {
         name: decide(rules.role_of(name), value, None, obj, name, traced_names, pins)
@@ -87,7 +87,7 @@ def decide_all(obj: object) -> dict[Any, Decision]:
 def explain(obj: object, name: object, value_in_words: str) -> str:
     """The reason for what becomes of an attribute of a registered instance."""
     role, declaration = classes.rules_of(type(obj)).explain(name)
-    stored, pins = introspection.stored_attributes(obj), pins_by_id.get(id(obj))
+    stored, pins = introspection.stored_attributes(obj), pins_of(obj)
     decision = decide(role, stored[name], None, obj, name, stored.get(TRACED_NAMES, ()), pins)
     return decision.reason.format(declaration=declaration, value=value_in_words)
 
@@ -115,17 +115,29 @@ def can_pin(value: object) -> bool:
     return not any(map(leaves.is_array, jax.tree.leaves(value)))
 
 
-pins_by_id: dict[int, dict[Any, Any]] = {}
-"""The pinned values of each instance, by name.
+_pins: dict[type, dict[int, dict[Any, Any]]] = {}
+"""The pinned values of each instance, by its class and id, and then by name.
 
-They live beside the instance, because fitting libraries compare and copy its `__dict__`.
+They live beside the instance, because fitting libraries compare and copy its `__dict__`. A backend
+need not look for the instances of a class whose table is empty.
 """
 
 _pin_watchers: dict[int, object] = {}
 
 
+def pins_in_class(cls: type) -> dict[int, dict[Any, Any]]:
+    return _pins.setdefault(cls, {})
+
+
+def pins_of(obj: object) -> dict[Any, Any]:
+    return _pins.get(type(obj), {}).get(id(obj), {})
+
+
 def pin(obj: object, pins: dict[Any, Any]) -> None:
     """Replace the instance's pins. The dict is shared, so it must not change afterwards."""
+    pins_by_id = pins_in_class(type(obj))
+    for table in list(_pins.values()) if id(obj) in _pin_watchers else ():
+        table.pop(id(obj), None)  # The instance may have had another class.
     _pin_watchers[id(obj)] = forget_with(obj, pins_by_id, _pin_watchers)
     pins_by_id[id(obj)] = pins
 

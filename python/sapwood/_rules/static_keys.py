@@ -24,11 +24,13 @@ from sapwood._rules import (
     key_cache,
     leaves,
     libraries,
+    unfolding,
 )
 from sapwood._rules.roles import MAY_BE_TRACED
 from sapwood._rules.scanning import Holds, TypeCategory, category_of, holds_parameters, scan
 from sapwood._steps import attribute
 
+_FINE_POINTS_DEPTH = 12  # Another library's aux data may contain itself.
 _OPEN_HOLDERS = "Use a dict, a list or a sapwood.dataclass"
 
 
@@ -72,8 +74,9 @@ def _float_key(number: Any) -> object:
 class _Keyer:
     """Makes the key of one attribute's value."""
 
-    def __init__(self, owner: object, cls: type, name: object) -> None:
-        self.owner, self.cls, self.name = owner, cls, name
+    def __init__(self, owner: object, cls: type, name: object, whole: object) -> None:
+        self.owner, self.cls, self.name, self.whole = owner, cls, name, whole
+        self.repeats = unfolding.Repeats()
         self.open: list[int] = []  # These objects are being keyed, so meeting one again is a loop.
 
     def refuse(self, what: str, fix: str) -> StaticValueError:
@@ -170,6 +173,8 @@ class _Keyer:
                 self.warn_if_hiding(value, tuple(introspection.stored_attributes(value).values()))
             return None
         items = tuple(items)
+        if self.repeats.are_many(value, len(items)):
+            unfolding.check_size(self.whole, self.cls, self.name)
         keys = [self.key(item, strict, depth + 1) for item in items]
         if not _compat.is_node(value):
             self.warn_if_hiding(value, items)
@@ -220,7 +225,7 @@ def static_key(
     With `strict`, the value must be hashable. `cls` and `name` say which attribute holds it, for
     the sake of messages, and `owner` is the instance to which it must not lead back.
     """
-    return key_cache.recall(value) or _Keyer(owner, cls, name).key(value, strict, depth)
+    return key_cache.recall(value) or _Keyer(owner, cls, name, value).key(value, strict, depth)
 
 
 def key_if_any(value: object) -> tuple[Any, ...] | None:
@@ -234,6 +239,22 @@ def key_if_any(value: object) -> tuple[Any, ...] | None:
 def same_static(first: object, second: object) -> bool:
     """Whether both can be static, and are the same there."""
     return (key := key_if_any(first)) is not None and key == key_if_any(second)
+
+
+def fine_points(value: Any, depth: int = 0) -> object:
+    """What may differ between two values that are equal by `==`: their types, and a zero's sign.
+
+    Unlike a key, this takes any value, and never tells two objects apart by their identity.
+    """
+    cls = type(value)
+    if isinstance(value, float | complex | np.inexact):
+        return cls, math.copysign(1.0, value.real), math.copysign(1.0, value.imag)
+    is_closed = depth > _FINE_POINTS_DEPTH or leaves.is_plain_data(value)
+    if is_closed or (items := contents.compared_contents(value)) is None:
+        return cls
+    if isinstance(value, set | frozenset):
+        return cls, frozenset((item, fine_points(item, depth + 1)) for item in items)
+    return cls, *(fine_points(item, depth + 1) for item in items)
 
 
 def snapshot(value: Any, depth: int = 0) -> Any:

@@ -56,6 +56,7 @@ def report(required: Sequence[str]) -> dict[str, Any]:
         | {package: _version(package) for package in ("sapwood", "jax", "jaxlib", "numpy")},
         "backend": _backend.name,
         "backend_note": _backend.why_python,
+        "attributes": "in place" if _backend.core.reads_in_place() else "through __dict__",
         "x64": jax.config.jax_enable_x64,
         "devices": [{"platform": each.platform, "kind": each.device_kind} for each in devices],
         "checks": checks,
@@ -70,6 +71,7 @@ def _lines(findings: dict[str, Any]) -> Iterator[tuple[str, str]]:
         ", ".join(f"{name} {version}" for name, version in findings["versions"].items()),
     )
     yield "backend", ". ".join(filter(None, (findings["backend"], findings["backend_note"])))
+    yield "reads", f"attributes {findings['attributes']}"
     kinds = collections.Counter(
         f"{each['kind']} ({each['platform']})" for each in findings["devices"]
     )

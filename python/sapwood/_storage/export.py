@@ -11,7 +11,7 @@ import jax.export
 from sapwood._rules import introspection, roles
 from sapwood._storage import codec
 
-_times_used: dict[str, int] = {}
+_namesakes: dict[str, list[type]] = {}
 
 
 def _serialized_name(cls: type) -> str:
@@ -20,7 +20,10 @@ def _serialized_name(cls: type) -> str:
     # `slots=True` remakes a subclass that was registered a moment ago, under its bare name.
     if "__slots__" in vars(cls) and any(map(roles.is_sapwood_dataclass, cls.__bases__)):
         name += "[slots]"
-    count = _times_used[name] = _times_used.get(name, 0) + 1
+    namesakes = _namesakes.setdefault(name, [])
+    if cls not in namesakes:
+        namesakes.append(cls)
+    count = namesakes.index(cls) + 1
     return name if count == 1 else f"{name}#{count}"
 
 

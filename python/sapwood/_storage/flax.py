@@ -49,6 +49,9 @@ def _teach(flax: Any) -> None:
         with contextlib.suppress(ValueError):  # If the user has a handler, it stays.
             flax.register_serialization_state(cls, _to_state, _from_state)
         _taught.add(cls)
+    if _after_import in sys.meta_path:
+        # The list is replaced, since other threads may be going through it in an import.
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not _after_import]
 
 
 class _AfterImport:

@@ -4,12 +4,12 @@
 them, and the codec must be able to read one back.
 """
 
-import threading
 import weakref
 from typing import Any, NamedTuple
 
 from sapwood._errors import listing
-from sapwood._rules import leaves
+from sapwood._locks import make_lock
+from sapwood._rules import leaves, static_keys
 from sapwood._stable import stable
 from sapwood._storage import flax
 
@@ -51,15 +51,23 @@ class Packing(leaves.Interned):
         return packing_for, (self.treedef, self.entries)
 
 
-_lock = threading.RLock()
+_lock = make_lock()
 _packings: weakref.WeakValueDictionary[Any, Packing] = weakref.WeakValueDictionary()
+
+
+def _fine_points(treedef: Any) -> tuple[Any, ...]:
+    """What `==` passes over in dict keys and other libraries' aux data, such as 2 against 2.0."""
+    every_aux: list[Any] = []
+    treedef.walk(lambda _, aux: every_aux.append(aux), lambda _: None, range(treedef.num_leaves))
+    return tuple(map(static_keys.fine_points, every_aux))
 
 
 @stable("packing")
 def packing_for(treedef: Any, entries: tuple[Entry, ...]) -> Packing:
+    key = treedef, entries, _fine_points(treedef)
     with _lock:
-        packing = _packings.get((treedef, entries))
+        packing = _packings.get(key)
         if packing is None:
-            packing = _packings[treedef, entries] = Packing(treedef, entries)
+            packing = _packings[key] = Packing(treedef, entries)
             flax.catch_up()  # A program may use `Packed`, and never register a class.
         return packing

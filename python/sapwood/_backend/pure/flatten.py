@@ -7,12 +7,12 @@ data. `node_class` and `statics` fill those dicts when one of them misses.
 from typing import Any
 
 from sapwood._backend import callbacks
-from sapwood._backend.pure.descent import is_time_to_watch, watch_descent
+from sapwood._backend.pure.descent import is_time_to_watch
 from sapwood._backend.pure.node_class import node_classes
 from sapwood._backend.pure.statics import Aux, recent_aux, remember
 from sapwood._backend.pure.types import harmless_types
 from sapwood._rules import classes, introspection, leaves, recursion_budget
-from sapwood._rules.split import pins_by_id
+from sapwood._rules.descent import watch_descent
 
 _can_be_a_key, _are_known_types = leaves.NON_FLOAT_ATOMS.issuperset, harmless_types.issuperset
 
@@ -39,7 +39,7 @@ def flatten(obj: Any, /) -> tuple[tuple[Any, ...], Aux]:
         key: tuple[Any, ...] = ()  # It stays empty if the static values are unfit for `recent_aux`.
         if (
             not split
-            and id(obj) not in pins_by_id
+            and id(obj) not in node_class.pins_by_id
             and (split := splitter.by_types.get((*map(type, stored),)))
         ):
             key = (split, split.statics(stored))

@@ -10,5 +10,5 @@ from sapwood._backend.pure.node_class import declare
 from sapwood._backend.pure.plan import Caller, dispatch
 from sapwood._backend.pure.plan import Plan as make_plan
 from sapwood._backend.pure.statics import make_aux, validate
-from sapwood._backend.pure.types import has_instance_dict
+from sapwood._backend.pure.types import has_instance_dict, reads_in_place
 from sapwood._backend.pure.unflatten import unflatten

@@ -12,7 +12,7 @@ from sapwood._backend.interface import CHILD, AttributeOrder, FindOrder
 from sapwood._backend.pure.statics import Aux, intern
 from sapwood._backend.pure.types import harmless_types, is_plainly_traced, traced_types
 from sapwood._rules import cycles, introspection, leaves
-from sapwood._rules.split import Meet, decide, pins_by_id
+from sapwood._rules.split import Meet, decide, pins_in_class, pins_of
 
 _MOST_KEPT = 256
 
@@ -53,7 +53,7 @@ class Splitter:
 
     def split(self, obj: object, stored: tuple[Any, ...]) -> Split:
         layout, positions, names_at = self.order
-        pins, traced_names = pins_by_id.get(id(obj)), stored[names_at] if names_at >= 0 else ()
+        pins, traced_names = pins_of(obj), stored[names_at] if names_at >= 0 else ()
         are_traced = []
         for name, role, at in zip(layout.names, layout.roles, positions, strict=True):
             try:
@@ -86,6 +86,7 @@ class Splitter:
 class NodeClass:
     def __init__(self, cls: type, slots: Any, find_order: FindOrder, meet: Meet) -> None:
         self.slots, self.find_order, self.meet = slots, find_order, meet
+        self.pins_by_id = pins_in_class(cls)
         self.descriptor = introspection.dict_descriptor(cls)
         # Most instances have only a dict, and this is the quickest way to it.
         self.only_dict_of = self.descriptor.__get__ if self.descriptor and not slots else None

@@ -6,13 +6,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-
 from sapwood import _compat
 from sapwood._backend.interface import Buffer
 from sapwood._backend.pure import scalars
 from sapwood._backend.pure.flatten import flatten
 from sapwood._backend.pure.node_class import node_classes
+from sapwood._rules import unfolding
 from sapwood._rules.cycles import MAX_DEPTH, TooDeep
 from sapwood._rules.leaves import is_host_scalar
 
@@ -25,11 +24,16 @@ class Outline:
         self.compared: list[Any] = []  # Dict keys and others' aux data, which may be unhashable.
         self.leaves: list[Any] = []
         self.typed = typed
+        self.unchecked = tree  # It becomes None once its size is known to be bearable.
         self.walk((tree,), 0)
+        self.unchecked = None
 
     def walk(self, items: Any, depth: int) -> None:
         if depth > MAX_DEPTH + 2:  # The arguments of a call are two levels down.
             raise TooDeep
+        if len(self.codes) > 10 * unfolding.LONG_WALK and self.unchecked is not None:
+            unfolding.check_size(self.unchecked)
+            self.unchecked = None
         add = self.codes.append
         for item in items:
             cls = type(item)
@@ -80,8 +84,9 @@ class Plan:
         outline = _read(tree, self.outline.typed)
         return outline.leaves if outline and outline.matches(self.outline) else None
 
-    def can_pack_now(self) -> bool:
-        return self.x64 == jax.config.jax_enable_x64 and not jax.config.jax_disable_jit
+    def can_serve_now(self) -> bool:
+        is_debugging = any(flag.value for flag in _compat.DEBUGGING)
+        return not is_debugging and (not self.buffers or self.x64 == _compat.X64.value)
 
     def route(self, leaves: list[Any]) -> tuple[Any, ...] | None:
         vectors = [scalars.fill(buffer, leaves, self.outline.typed) for buffer in self.buffers]
@@ -100,25 +105,26 @@ class Plan:
 def dispatch(plans: dict[int, Any], tree: Any, /) -> tuple[Any, tuple[Any, ...] | None] | None:
     if outline := _read(tree, True):
         for plan in plans.get(hash(tuple(outline.codes)), ()):
-            if outline.matches(plan.outline) and (not plan.buffers or plan.can_pack_now()):
+            if outline.matches(plan.outline) and plan.can_serve_now():
                 return plan.payload, plan.route(outline.leaves)
     return None
 
 
 class Caller:
     _call_in_full: Callable[..., Any]
-    _explain: Callable[..., None]
+    _recover: Callable[..., Any]
 
-    def __init__(self, plans: Any, numbers: Sequence[int], names: Sequence[str]) -> None:
+    def __init__(self, plans: Any, by_shape: Any) -> None:
         # With static arguments, the full path is as quick as anything that could be done here.
-        self.__plans = None if numbers or names else plans
+        self.__plans = plans if by_shape is None else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
             planned = None if self.__plans is None else dispatch(self.__plans, (args, kwargs))
-            if planned is not None and planned[1] is not None:
+            if planned is not None and planned[0] is not None and planned[1] is not None:
                 return planned[0](*planned[1])
             return self._call_in_full(args, kwargs)
         except Exception as error:
-            self._explain(error, args, kwargs)
-            raise
+            if (result := self._recover(error, args, kwargs)) is NotImplemented:
+                raise
+            return result

@@ -5,13 +5,13 @@
 """
 
 import collections
-import threading
 import weakref
 from typing import Any
 
 from sapwood._backend import callbacks
 from sapwood._backend.interface import CHILD
 from sapwood._backend.pure.layout import Layout
+from sapwood._locks import make_lock
 from sapwood._rules import cycles, leaves, split, static_keys, suspects
 from sapwood._rules.roles import Role
 
@@ -43,7 +43,7 @@ class Aux:
         return self.layout.reduce_aux(self)
 
 
-_lock = threading.RLock()
+_lock = make_lock()
 _interned: dict[int, tuple[weakref.ref[Aux], ...]] = {}
 """Every live Aux, weakly and by the hash of its key. The keys would keep users' values alive."""
 

@@ -26,3 +26,7 @@ def is_plainly_traced(value: object) -> bool:
 
 def has_instance_dict(cls: type, /) -> bool:
     return cls.__dictoffset__ != 0
+
+
+def reads_in_place() -> bool:
+    return False

@@ -4,6 +4,7 @@ The decorator checks the class and the options, runs the standard decorator, and
 told on the class, where `_rules/roles.py` reads it. It then adds methods, and registers the class.
 """
 
+import contextlib
 import dataclasses
 import difflib
 import functools
@@ -21,6 +22,7 @@ from sapwood._declare.special_methods import WrappedMethod
 from sapwood._errors import DeclarationError, OptionError, SapwoodWarning, brief, nearest
 from sapwood._rules import classes, float_hints, introspection, roles
 from sapwood._rules.roles import DECLARATION, DataclassRules, Option, Role, is_sapwood_dataclass
+from sapwood._rules.transactions import see_through
 from sapwood._stable import stable
 
 _Class = TypeVar("_Class", bound=type)
@@ -206,8 +208,9 @@ def _repoint_closures(old: type, new: type) -> None:
         for function in _functions_in(member):
             names, cells = function.__code__.co_freevars, function.__closure__ or ()
             for name, cell in zip(names, cells, strict=True):
-                if name in ("__class__", "cls") and cell.cell_contents is old:
-                    cell.cell_contents = new
+                with contextlib.suppress(ValueError):  # The cell's variable has no value yet.
+                    if name in ("__class__", "cls") and cell.cell_contents is old:
+                        cell.cell_contents = new
 
 
 def _wrap_init(cls: Any, rules: DataclassRules) -> None:
@@ -245,7 +248,7 @@ def _add_methods(cls: Any, rules: DataclassRules) -> None:
     if getattr(vars(cls).get("__replace__"), "__module__", None) == "dataclasses":
         cls.__replace__ = methods.replace  # This is what `copy.replace` calls.
     if any(map(rules.is_dropped, rules.declared)):
-        transients.allow_for(cls)
+        transients.allow_for(cls, rules)
     _wrap_init(cls, rules)
 
 
@@ -261,6 +264,19 @@ def _warn_of_cut_gradients(cls: type, rules: DataclassRules) -> None:
                 SapwoodWarning,
                 stacklevel=4,
             )
+
+
+def _commit(declaration: _Declaration) -> None:
+    cls = declaration.cls
+    if not is_sapwood_dataclass(cls):
+        _RegisterSubclasses.install(cls)
+    setattr(cls, DECLARATION, declaration)
+    _add_methods(cls, DataclassRules(cls))
+    cached_properties.guard(cls)
+    for member in introspection.family(cls):
+        if not introspection.has_c_state(member):
+            registry.register(member)
+    registry.reset_family(cls)
 
 
 def _decorate(
@@ -280,19 +296,9 @@ def _decorate(
         _check_rerun(cls)
     if earlier == declaration:
         return cls
-    with classes.lock:
-        if not is_sapwood_dataclass(cls):
-            _RegisterSubclasses.install(cls)
-        setattr(cls, DECLARATION, declaration)
-        rules = DataclassRules(cls)
-        _add_methods(cls, rules)
-        cached_properties.guard(cls)
-        for member in introspection.family(cls):
-            if not introspection.has_c_state(member):
-                registry.register(member)
-        registry.reset_family(cls)
+    see_through(functools.partial(_commit, declaration))
     if earlier is None:
-        _warn_of_cut_gradients(cls, rules)
+        _warn_of_cut_gradients(cls, DataclassRules(cls))
     return cls
 
 
