@@ -14,7 +14,7 @@ struct Callbacks {
   nb::handle child;  // It marks a child among an Aux's values.
   nb::handle traced_names_key;
   nb::handle keys_by_id;
-  nb::handle harmless_callables;
+  nb::handle harmless_callables, global_functions;
   nb::handle x64, debugging;  // These are a flag of JAX's, and a tuple of them.
   nb::handle partial;
   nb::handle empty;  // This is `numpy.empty`.

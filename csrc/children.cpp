@@ -45,7 +45,7 @@ class Pool {
   }
 
  private:
-  static constexpr size_t kMost = 32;
+  static constexpr size_t kMost = 128;  // JAX holds one sequence for each level that it is in.
   PyObject* items_[kMost];
   size_t size_ = 0;
 };
@@ -78,10 +78,11 @@ int iterator_traverse(PyObject* self, visitproc visit, void* arg) {
 
 PyObject* iterator_next(PyObject* self) {
   Iterator* iterator = as_iterator(self);
-  return iterator->next < iterator->size ? Py_NewRef(iterator->items[iterator->next++]) : nullptr;
+  return iterator->next < iterator->size ? brief_reference(iterator->items[iterator->next++])
+                                         : nullptr;
 }
 
-void children_dealloc(PyObject* self) {
+NB_NOINLINE void release_children(PyObject* self) {
   Iterator* iterator = iterator_of(self);
   if (!iterator || Py_REFCNT(&iterator->base) > 1 || !children_pool.give(self)) {
     destroy(self);
@@ -91,6 +92,18 @@ void children_dealloc(PyObject* self) {
   PyObject* items[kCapacity];
   std::copy_n(iterator->items, kCapacity, items);
   for (size_t left = std::exchange(iterator->size, 0); left > 0; --left) Py_DECREF(items[left - 1]);
+}
+
+// Usually the instance still has every child, so that releasing them runs no code.
+void children_dealloc(PyObject* self) {
+  Iterator* iterator = iterator_of(self);
+  if (NB_LIKELY(iterator && Py_REFCNT(&iterator->base) == 1)) {
+    size_t size = iterator->size;
+    while (size && Py_REFCNT(iterator->items[size - 1]) > 1) Py_DECREF(iterator->items[--size]);
+    iterator->size = size;
+    if (NB_LIKELY(size == 0 && children_pool.give(self))) return;
+  }
+  release_children(self);
 }
 
 int children_traverse(PyObject* self, visitproc visit, void* arg) {
@@ -103,7 +116,7 @@ PyObject* children_iter(PyObject* self) {
   Iterator* iterator = iterator_of(self);
   if (NB_UNLIKELY(Py_REFCNT(&iterator->base) > 1)) return PySeqIter_New(self);
   iterator->next = 0;
-  return Py_NewRef(&iterator->base);
+  return brief_reference(&iterator->base);
 }
 
 Py_ssize_t children_length(PyObject* self) { return iterator_of(self)->size; }
@@ -169,7 +182,8 @@ PyTypeObject* make_type(const char* name, int size, unsigned flags, PyType_Slot*
 
 NB_INLINE nb::object fill(PyObject* children, PyObject* const* items, size_t count) {
   Iterator* iterator = iterator_of(children);
-  for (size_t index = 0; index < count; ++index) iterator->items[index] = Py_NewRef(items[index]);
+  for (size_t index = 0; index < count; ++index)
+    iterator->items[index] = brief_reference(items[index]);
   iterator->size = count;
   return nb::steal(children);
 }

@@ -1,5 +1,7 @@
 #include "entry_points.h"
 
+#include <structmember.h>
+
 #include "boundary.h"
 #include "children.h"
 #include "descent.h"
@@ -46,7 +48,12 @@ NB_NOINLINE void watch_descent(PyObject* obj, nb::handle children) {
 }
 
 template <bool kWithKeys>
-PyObject* flatten_entry(PyObject*, PyObject* obj) {
+SAPWOOD_INLINES_CALLS PyObject* flatten_entry(PyObject*, PyObject* const* args, size_t count,
+                                              PyObject* keywords) {
+  if (NB_UNLIKELY(PyVectorcall_NARGS(count) != 1 || keywords)) {
+    return PyErr_Format(PyExc_TypeError, "flatten() takes 1 argument");
+  }
+  PyObject* obj = args[0];
   PyObject* result = at_boundary([&] {
     NodeClass* node_class = find_node_class(Py_TYPE(obj));
     if (NB_UNLIKELY(!node_class)) node_class = await_node_class(obj);
@@ -62,8 +69,11 @@ PyObject* flatten_entry(PyObject*, PyObject* obj) {
   return result;
 }
 
-PyObject* unflatten_entry(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  if (count != 2) return PyErr_Format(PyExc_TypeError, "unflatten() takes 2 arguments");
+SAPWOOD_INLINES_CALLS PyObject* unflatten_entry(PyObject*, PyObject* const* args, size_t count,
+                                                PyObject* keywords) {
+  if (NB_UNLIKELY(PyVectorcall_NARGS(count) != 2 || keywords)) {
+    return PyErr_Format(PyExc_TypeError, "unflatten() takes 2 arguments");
+  }
   return at_boundary([&] {
     nb::handle object = args[0];
     if (!Py_IS_TYPE(object.ptr(), Aux::type) || !nb::inst_ready(object)) {
@@ -78,16 +88,34 @@ PyObject* unflatten_entry(PyObject*, PyObject* const* args, Py_ssize_t count) {
   });
 }
 
+// Python calls this with nothing in between, whereas a built-in function has a wrapper.
+struct EntryPoint {
+  PyObject base;
+  vectorcallfunc call;
+};
+
 }  // namespace
 
 void add_entry_points(nb::module_& module) {
-  static PyMethodDef methods[] = {
-      {"flatten", flatten_entry<false>, METH_O, nullptr},
-      {"flatten_with_keys", flatten_entry<true>, METH_O, nullptr},
-      {"unflatten", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(unflatten_entry)),
-       METH_FASTCALL, nullptr},
-      {}};
-  checked(PyModule_AddFunctions(module.ptr(), methods));
+  static PyMemberDef members[] = {
+      {"__vectorcalloffset__", T_PYSSIZET, offsetof(EntryPoint, call), READONLY, nullptr}, {}};
+  PyType_Slot slots[] = {
+      {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)}, {Py_tp_members, members}, {}};
+  PyType_Spec spec = {"sapwood._native.EntryPoint", sizeof(EntryPoint), 0,
+                      Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_IMMUTABLETYPE |
+                          Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                      slots};
+  nb::object type = checked(PyType_FromSpec(&spec));
+  const std::pair<const char*, vectorcallfunc> entry_points[] = {
+      {"flatten", flatten_entry<false>},
+      {"flatten_with_keys", flatten_entry<true>},
+      {"unflatten", unflatten_entry}};
+  for (const auto& [name, call] : entry_points) {
+    nb::object object =
+        checked(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type.ptr()), 0));
+    reinterpret_cast<EntryPoint*>(object.ptr())->call = call;
+    module.attr(name) = object;
+  }
 }
 
 }  // namespace sapwood

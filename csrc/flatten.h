@@ -24,6 +24,8 @@ struct FastFlattened {
   PyObject* children[kMost];
   size_t child_count;
   AuxRef aux;
+  nb::object evicted;      // It fell out of a cache. Release it only once the children are owned.
+  bool is_spoilt = false;  // Python code may have run, so nothing that was borrowed can be read.
   uint64_t missed =
       0;  // After a failure, this is the digest of any static values that were sought.
 };

@@ -21,6 +21,7 @@ void configure(nb::object module) {
   callbacks.traced_names_key = keep("TRACED_NAMES");
   callbacks.keys_by_id = keep("keys_by_id");
   callbacks.harmless_callables = keep("harmless_callables");
+  callbacks.global_functions = keep("global_functions");
   callbacks.x64 = keep("X64");
   callbacks.debugging = keep("DEBUGGING");
   callbacks.partial = keep("partial");

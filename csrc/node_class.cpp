@@ -69,7 +69,9 @@ const AttributeOrder* NodeClass::find_by_names(PyObject* obj, Borrowed& values) 
 
 void NodeClass::read(PyObject* obj, Refs<>& held, Attributes& out) {
   PyObject* const* array;
-  if (const AttributeOrder* order = find_in_place(obj, array)) {
+  const AttributeOrder* order = find_in_place(obj, array);
+  auto is_there = [&](uint32_t index) { return array[index] != nullptr; };
+  if (order && std::all_of(order->shared.indices.begin(), order->shared.indices.end(), is_there)) {
     apply(*order, array, out);
     for (PyObject* value : out.values) held.push_back(value);
     if (out.traced_names) held.push_back(out.traced_names);
@@ -79,7 +81,7 @@ void NodeClass::read(PyObject* obj, Refs<>& held, Attributes& out) {
     Borrowed names;
     collect(obj, names, held);
     nb::ft_lock_guard lock(mutex_);
-    if (const AttributeOrder* order = match(names)) return apply(*order, held.begin(), out);
+    if ((order = match(names))) return apply(*order, held.begin(), out);
   }
   read_afresh(obj, held, out);
 }
@@ -94,7 +96,8 @@ NB_NOINLINE void NodeClass::read_afresh(PyObject* obj, Refs<>& held, Attributes&
   bool in_place = lies_in_place(obj);
   std::vector<uint32_t> places;
   if (in_place && has_dict_) {
-    places = order.indices = shared_values(obj).indices();
+    order.shared = shared_values(obj).order();
+    places = order.shared.indices;
   } else if (in_place) {
     for (const Slot& slot : slots_) places.push_back(slot.offset / sizeof(PyObject*));
   }

@@ -12,6 +12,17 @@
 
 namespace sapwood {
 
+// Where the short path expects an instance's children and static values.
+struct Split {
+  static constexpr size_t kMost = 32;
+
+  bool is_known = false;
+  uint8_t child_count = 0, static_count = 0;
+  uint32_t mask = 0;      // It says which of the layout's attributes are static.
+  uint32_t by_value = 0;  // It says which children are traced only for what they hold.
+  uint32_t children[kMost], statics[kMost];  // These are positions in the matched array.
+};
+
 // `sapwood._backend.interface.AttributeOrder`, unboxed, with what identifies the instances that it
 // fits.
 struct AttributeOrder {
@@ -20,8 +31,9 @@ struct AttributeOrder {
   std::vector<uint32_t> positions;  // The layout's attributes lie here in the matched array.
   Py_ssize_t traced_names_at = -1;
 
-  nb::object names;               // It is a tuple of the stored names, or null if matched in place.
-  std::vector<uint32_t> indices;  // These identify an instance with SharedValues.
+  nb::object names;            // It is a tuple of the stored names, or null if matched in place.
+  SharedValues::Order shared;  // It identifies an instance with SharedValues.
+  mutable Split last_split;    // Instances that are alike usually split alike.
 };
 
 // An instance's kept attributes, in leaf order.
@@ -47,7 +59,8 @@ class NodeClass {
   void read(PyObject* obj, Refs<>& held, Attributes& out);
 
   // The order of an ordinary instance, and the array inside it that the positions refer to. Null
-  // for any other instance, or if `read` has not seen its like lately. Runs no Python code.
+  // for any other instance, or if `read` has not seen its like lately. Runs no Python code. A value
+  // in the array is null if the instance is in the middle of being cleared.
   NB_INLINE const AttributeOrder* find_in_place(PyObject* obj, PyObject* const*& array) const {
     if (!has_dict_) {
       array = reinterpret_cast<PyObject**>(obj);
@@ -57,7 +70,7 @@ class NodeClass {
     if (!shared) return nullptr;
     array = shared.items();
     for (const AttributeOrder& order : in_place_) {
-      if (shared.has_indices(order.indices) && order.layout) return &order;
+      if (shared.has_order(order.shared) && order.layout) return &order;
     }
     return nullptr;
   }

@@ -85,7 +85,7 @@ class Outline {
     }
   }
 
-  void walk_other(PyObject* value, int depth) {
+  NB_NOINLINE void walk_other(PyObject* value, int depth) {
     PyTypeObject* type = Py_TYPE(value);
     if (type == &PyTuple_Type || type == &PyList_Type) return walk_sequence(value, depth);
     if (type == &PyDict_Type) return walk_dict(value, depth);
@@ -100,7 +100,8 @@ class Outline {
     walk_foreign(value, depth);  // JAX is asked each time, since it may learn of a type later.
   }
 
-  NB_NOINLINE void walk_node(NodeClass& node_class, PyObject* obj, int depth) {
+  SAPWOOD_INLINES_CALLS NB_NOINLINE void walk_node(NodeClass& node_class, PyObject* obj,
+                                                   int depth) {
     FastFlattened flat;
     if (!try_flatten_fast(node_class, obj, flat)) {
       return walk_node_in_full(node_class, obj, flat.missed, depth);

@@ -66,7 +66,7 @@ bool RecentAux::make_guards(const StaticValues& values, Guards& guards) {
       guards.owned |= 1 << index;
     } else if (!is_settled(value)) {
       if (!Py_TYPE(value)->tp_weaklistoffset) return false;
-      nb::object cached = find_in_dict(callbacks.keys_by_id, checked(PyLong_FromVoidPtr(value)));
+      nb::object cached = find_by_id(callbacks.keys_by_id, value);
       if (!cached) return false;
       weak = checked(PyWeakref_NewRef(PyTuple_GET_ITEM(cached.ptr(), 1), nullptr));
       has_snapshots = true;
@@ -80,22 +80,25 @@ bool RecentAux::make_guards(const StaticValues& values, Guards& guards) {
   return true;
 }
 
-void RecentAux::remember(const StaticValues& values, Guards guards, const Aux& aux) {
+NB_NOINLINE nb::object RecentAux::remember(const StaticValues& values, Guards guards,
+                                           const AuxRef& interned) {
+  const Aux& aux = *interned.aux;
   PyObject* snapshots = guards.snapshots.ptr();
   for (size_t index = 0; index < values.count; ++index) {
     bool is_vouched_for = (guards.owned >> index & 1) ||
                           aux.statics[index] == values.items[index] ||
                           (snapshots && PyTuple_GET_ITEM(snapshots, index) != Py_None);
-    if (!is_vouched_for) return;
+    if (!is_vouched_for) return {};
   }
   Entry& entry = entry_for(values);
   Entry old = entry;
-  entry = {aux.self.inc_ref().ptr(),
+  entry = {(aux.is_small ? interned.object : aux.self).inc_ref().ptr(),
            guards.snapshots.release().ptr(),
+           values.mask,
            static_cast<uint8_t>(values.count),
            guards.owned,
            guards.could_be_nodes,
-           snapshots || guards.could_be_nodes,
+           !aux.is_small,
            {}};
   for (size_t index = 0; index < values.count; ++index) {
     entry.values[index] = values.items[index];
@@ -104,11 +107,11 @@ void RecentAux::remember(const StaticValues& values, Guards guards, const Aux& a
   for (size_t index = 0; index < old.count; ++index) {
     if (old.owned >> index & 1) Py_DECREF(old.values[index]);
   }
-  Py_XDECREF(old.weak_aux);
   Py_XDECREF(old.snapshots);
+  return nb::steal(old.aux);
 }
 
-bool RecentAux::guards_hold(const Entry& entry) {
+NB_NOINLINE bool RecentAux::guards_hold(const Entry& entry) {
   for (size_t index = 0; index < entry.count; ++index) {
     PyObject* value = entry.values[index];
     PyObject* weak = entry.snapshots ? PyTuple_GET_ITEM(entry.snapshots, index) : Py_None;

@@ -21,41 +21,41 @@ class RecentAux {
  public:
   static constexpr size_t kMostValues = 5;  // An entry then fills one cache line.
 
-  // This runs no Python code if it succeeds. If it fails, what was borrowed may be gone.
-  NB_INLINE AuxRef find(const StaticValues& values, bool& may_have_run_code) {
+  // Only with kSpoilt may Python code have run, and then whatever was borrowed may be gone.
+  enum Outcome { kFound, kAbsent, kSpoilt };
+
+  NB_INLINE Outcome find(const StaticValues& values, AuxRef& found) {
     const Entry& entry = entry_for(values);
-    if (entry.count != values.count || !entry.weak_aux) return {};
-    for (size_t index = 0; index < values.count; ++index) {
-      if (entry.values[index] != values.items[index]) return {};
+    if (entry.mask != values.mask || !entry.aux) return kAbsent;
+    for (size_t index = 0; index < entry.count; ++index) {
+      if (entry.values[index] != values.items[index]) return kAbsent;
     }
-    PyObject* object = target_of(entry.weak_aux);
-    if (!object) return {};
-    const Aux* aux = entry.aux(object);
-    if (aux->layout != values.layout || aux->mask != values.mask) return {};
-    if (NB_UNLIKELY(entry.is_guarded) && !guards_hold(entry)) {
-      may_have_run_code = true;
-      return {};
-    }
-    return {nb::borrow(object), aux};
+    PyObject* object = entry.aux;
+    if (NB_UNLIKELY(entry.is_weak) && !(object = target_of(object))) return kAbsent;
+    const Aux* aux = Aux::in(object);
+    if (aux->layout != values.layout) return kAbsent;
+    if (NB_UNLIKELY(entry.snapshots || entry.could_be_nodes) && !guards_hold(entry)) return kSpoilt;
+    found = {nb::steal(brief_reference(object)), aux};
+    return kFound;
   }
 
   // This gives false if some value cannot be vouched for. Call it before the values are interned,
   // so that an edit that is made meanwhile spoils the entry.
   static bool make_guards(const StaticValues& values, Guards& guards);
 
-  // Neither this nor what it releases runs Python code.
-  void remember(const StaticValues& values, Guards guards, const Aux& aux);
+  // Returns the Aux that lost its place, since releasing that can run Python code.
+  [[nodiscard]] nb::object remember(const StaticValues& values, Guards guards,
+                                    const AuxRef& interned);
 
  private:
   static constexpr int kIndexBits = 10;
 
   struct alignas(64) Entry {
-    static const Aux* aux(PyObject* object) { return nb::inst_ptr<Aux>(object); }
-
-    PyObject* weak_aux;
+    PyObject* aux;  // Unless the Aux is small, this is only a weak reference to it.
     PyObject* snapshots;
+    uint32_t mask;
     uint8_t count, owned, could_be_nodes;
-    bool is_guarded;
+    bool is_weak;
     PyObject* values[kMostValues];
   };
 

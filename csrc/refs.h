@@ -11,6 +11,13 @@
 #include <cstdint>
 #include <utility>
 
+// A function with this has all that it calls inlined, even from other files, unless NB_NOINLINE.
+#ifdef __GNUC__
+#define SAPWOOD_INLINES_CALLS __attribute__((flatten))
+#else
+#define SAPWOOD_INLINES_CALLS
+#endif
+
 namespace sapwood {
 
 namespace nb = nanobind;
@@ -141,6 +148,21 @@ inline nb::object find_in_dict(nb::handle dict, nb::handle key) {
   if (!value && PyErr_Occurred()) nb::raise_python_error();
   return nb::borrow(value);
 #endif
+}
+
+NB_NOINLINE inline nb::object find_by_id(nb::handle dict, PyObject* obj) {
+  return find_in_dict(dict, checked(PyLong_FromVoidPtr(obj)));
+}
+
+// This is `Py_NewRef`, for a reference that is about to be dropped. From Python 3.12 on, that
+// writes half of the count while `Py_DECREF` reads all of it, which stalls the processor.
+NB_INLINE PyObject* brief_reference(PyObject* object) {
+#if defined(Py_GIL_DISABLED) || defined(Py_REF_DEBUG) || PY_VERSION_HEX >= 0x030E0000
+  Py_INCREF(object);
+#else
+  Py_SET_REFCNT(object, Py_REFCNT(object) + 1);
+#endif
+  return object;
 }
 
 NB_INLINE uint64_t mix(uint64_t hash, uint64_t word) {

@@ -7,7 +7,7 @@ namespace {
 // Whether the instance is seen to hold just these values, under these indices and in this order.
 bool reads_as(nb::handle obj, const std::vector<uint32_t>& indices, nb::tuple values) {
   SharedValues shared = SharedValues::of(obj.ptr());
-  if (!shared || !shared.has_indices(indices)) return false;
+  if (!shared || shared.size() != indices.size() || shared.order().indices != indices) return false;
   return std::all_of(indices.begin(), indices.end(),
                      [&](uint32_t index) { return values[index].is(shared.items()[index]); });
 }

@@ -7,6 +7,7 @@
 // list, and on free-threaded builds, `of` finds nothing, and callers use the `__dict__`.
 #pragma once
 
+#include <cstring>
 #include <vector>
 
 #include "refs.h"
@@ -54,18 +55,31 @@ class SharedValues {
   explicit operator bool() const { return base_ != nullptr; }
   size_t size() const { return size_byte(); }
 
-  // The index of each attribute, in the order of the `__dict__`.
-  std::vector<uint32_t> indices() const {
-    std::vector<uint32_t> shared;
-    for (size_t position = 0; position < size(); ++position) shared.push_back(order_byte(position));
-    return shared;
+  // Which attributes an instance has, and in what order.
+  struct Order {
+    std::vector<uint32_t> indices;  // The index of each, in the order of the `__dict__`.
+    uint64_t word = 0, mask = 0;    // The first few of those, as they lie in one word of memory.
+  };
+
+  Order order() const {
+    Order order;
+    uint8_t mask[sizeof order.mask] = {};
+    for (size_t position = 0; position < size(); ++position) {
+      order.indices.push_back(order_byte(position));
+      if (position < kOrderBytesInWord) mask[&order_byte(position) - order_word()] = 0xFF;
+    }
+    std::memcpy(&order.mask, mask, sizeof mask);
+    order.word = size() ? load(order_word()) & order.mask : 0;
+    return order;
   }
 
-  NB_INLINE bool has_indices(const std::vector<uint32_t>& expected) const {
-    if (size() != expected.size()) return false;
-    for (size_t position = 0; position < expected.size(); ++position) {
-      // A value is missing only while `dict.clear` is running a finalizer.
-      if (order_byte(position) != expected[position] || !items()[expected[position]]) return false;
+  // Even so, a value is null while `dict.clear` is running a finalizer.
+  NB_INLINE bool has_order(const Order& expected) const {
+    size_t count = size();
+    if (count != expected.indices.size()) return false;
+    if (count && (load(order_word()) & expected.mask) != expected.word) return false;
+    for (size_t position = kOrderBytesInWord; position < count; ++position) {
+      if (order_byte(position) != expected.indices[position]) return false;
     }
     return true;
   }
@@ -79,6 +93,13 @@ class SharedValues {
   }
 
  private:
+  // CPython pads the order to whole words.
+  static NB_INLINE uint64_t load(const uint8_t* bytes) {
+    uint64_t word;
+    std::memcpy(&word, bytes, sizeof word);
+    return word;
+  }
+
 #if PY_VERSION_HEX >= 0x030D0000
   // The bytes capacity, size, embedded and valid; then the values; then the order.
   static uint8_t* in_instance(PyObject* obj) {
@@ -91,6 +112,8 @@ class SharedValues {
   uint8_t& order_byte(size_t position) const {
     return reinterpret_cast<uint8_t*>(items() + base_[0])[position];
   }
+  static constexpr size_t kOrderBytesInWord = 8;
+  const uint8_t* order_word() const { return &order_byte(0); }
 #else
   // The order, backwards; then the size and one more byte; then the values, where `base_` points.
   static uint8_t* in_instance(PyObject* obj) {
@@ -101,6 +124,8 @@ class SharedValues {
   static constexpr size_t kWordsBeforeItems = 0;
   uint8_t& size_byte() const { return base_[-2]; }
   uint8_t& order_byte(size_t position) const { return *(base_ - 3 - position); }
+  static constexpr size_t kOrderBytesInWord = 6;
+  const uint8_t* order_word() const { return base_ - 8; }
 #endif
 
   static inline unsigned long type_flag_ = 0;  // Classes with this flag are read. None has 0.

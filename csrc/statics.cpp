@@ -145,6 +145,7 @@ void take_values(Aux& aux, PyObject* const* values, nb::handle owner) {
     kept.push_back(copy.ptr());
   }
   aux.values = tuple_of(kept);
+  aux.is_simple = aux.copied.empty() && !aux.pins && !layout.after_rebuild;
 }
 
 // Shows Python the first instance that splits in each way. A new split always makes a new Aux.
@@ -166,6 +167,7 @@ NB_NOINLINE AuxRef make_aux(nb::handle layout_object, const Layout& layout, PyOb
   nb::object object = nb::inst_alloc(reinterpret_cast<PyObject*>(Aux::type));
   Aux* aux = new (nb::inst_ptr<Aux>(object)) Aux;
   nb::inst_mark_ready(object);
+  if (kHasGil) Aux::offset = address_of(aux) - address_of(object.ptr());
   aux->layout_object = nb::borrow(layout_object);
   aux->layout = &layout;
   take_values(*aux, values, owner);
@@ -180,7 +182,7 @@ NB_NOINLINE AuxRef make_aux(nb::handle layout_object, const Layout& layout, PyOb
   aux->hash = tokens.hash();
   aux->self = checked(PyWeakref_NewRef(object.ptr(), nullptr));
 
-  aux->is_small = tokens.are_small_atoms();
+  aux->is_small = tokens.are_small();
 
   AuxRef winner = find_or_add(layout, tokens, aux);
   if (winner.aux) return winner;
@@ -223,7 +225,7 @@ AuxRef intern(nb::handle layout_object, const Layout& layout, PyObject* const* v
 AuxRef find_atoms(const StaticValues& atoms) {
   uint64_t hash = address_of(atoms.layout), atom_hash;  // It must agree with that of Tokens.
   for (size_t index = 0; index < atoms.count; ++index) {
-    if (!hash_atom(atoms.items[index], atom_hash)) return {};
+    if (!atoms.items[index] || !hash_atom(atoms.items[index], atom_hash)) return {};
     hash = mix(hash, atom_hash);
   }
   return table.find_atoms(atoms, hash);

@@ -20,25 +20,32 @@ struct Aux {
   static int traverse(PyObject* self, visitproc visit, void* arg);
   static inline PyTypeObject* type = nullptr;
 
+  // This is `nb::inst_ptr`, without the call. It needs the GIL.
+  static const Aux* in(PyObject* object) {
+    return reinterpret_cast<Aux*>(address_of(object) + offset);
+  }
+  static inline uintptr_t offset = 0;  // It is the same in every instance.
+
   PyObject* value(size_t index) const { return PyTuple_GET_ITEM(values.ptr(), index); }
 
-  // The first two are all that the short path reads, so they lie beside the reference count.
+  // What a search reads comes first, so that it lies beside the reference count.
   const Layout* layout = nullptr;
-  uint32_t mask = 0;  // It says which of the first StaticValues::kMost attributes are static.
+  uint32_t mask = 0;       // It says which of the first StaticValues::kMost attributes are static.
+  bool is_small = false;   // It holds so little that a cache may keep it alive.
+  bool is_simple = false;  // A rebuild has nothing to copy or pin, and no hook to call.
+  // These three are the intern table's links. The table owns nothing: `self` says whether this Aux
+  // may still be used.
+  uint64_t hash = 0;
+  Aux* next = nullptr;
+  nb::object self;
+  SmallVector<PyObject*, 4> statics;  // These are the static ones among `values`, borrowed.
+
   nb::object layout_object;
   nb::object values;  // This tuple has a private copy of each value, or `callbacks.child`.
   nb::object tokens;  // This tuple has the values in the form that is compared.
   nb::object pins;    // These values are static only because they are pinned. It may be null.
   std::vector<bool> copied;  // Each rebuild needs its own copy of these. It is empty for none.
   size_t child_count = 0;
-  bool is_small = false;           // It holds only small atoms, so a cache may keep it alive.
-  std::vector<PyObject*> statics;  // These are the static ones among `values`, borrowed.
-
-  // These are the intern table's links. The table owns nothing: `self` says whether this Aux may
-  // still be used.
-  uint64_t hash = 0;
-  Aux* next = nullptr;
-  nb::object self;
 };
 
 struct AuxRef {
@@ -56,10 +63,9 @@ struct StaticValues {
 
   explicit StaticValues(const Layout& of) : layout(&of), addresses(address_of(&of)) {}
 
-  NB_INLINE void add(PyObject* value, uint32_t attribute_bit) {
+  NB_INLINE void add(PyObject* value) {
     items[count++] = value;
     addresses = addresses * 3 + address_of(value);
-    mask |= attribute_bit;
   }
 
   const Layout* layout;

@@ -66,7 +66,12 @@ inline bool is_small_atom(PyObject* value) {
 inline bool may_hold_a_part(PyObject* value) {
   PyTypeObject* type = Py_TYPE(value);
   return type->tp_call && type->tp_weaklistoffset && !PyType_Check(value) &&
-         !find_in_dict(callbacks.harmless_callables, checked(PyLong_FromVoidPtr(value)));
+         !find_by_id(callbacks.harmless_callables, value);
+}
+
+// Whether the value is a function that its module holds, so that a cache may hold it too.
+inline bool is_global_function(PyObject* value) {
+  return Py_TYPE(value)->tp_call && find_by_id(callbacks.global_functions, value);
 }
 
 // Whether the value will always be allowed, and have the token that it has now. False says nothing.
@@ -81,8 +86,9 @@ NB_INLINE bool same_atom(PyObject* atom, PyObject* other) {
   if (type == &PyUnicode_Type && PyUnicode_IS_COMPACT_ASCII(atom) &&
       PyUnicode_IS_COMPACT_ASCII(other)) {
     Py_ssize_t length = PyUnicode_GET_LENGTH(atom);
+    auto text = [](PyObject* ascii) { return reinterpret_cast<PyASCIIObject*>(ascii) + 1; };
     return length == PyUnicode_GET_LENGTH(other) &&
-           std::memcmp(PyUnicode_DATA(atom), PyUnicode_DATA(other), length) == 0;
+           std::memcmp(text(atom), text(other), length) == 0;
   }
   if (type == &PyFloat_Type) return float_bits(atom) == float_bits(other);
   return is_hashed_atom(type) && nb::steal(type->tp_richcompare(atom, other, Py_EQ)).is(Py_True);
@@ -108,12 +114,14 @@ class Tokens {
   uint64_t hash() const { return hash_; }
   nb::object to_tuple() const { return tuple_of(items_); }
 
-  // Whether keeping the tokens alive would hold on to nothing large, and to no object of a user's.
-  bool are_small_atoms() const {
+  // Whether keeping the tokens alive would hold on to nothing large, and to nothing that might die.
+  bool are_small() const {
     constexpr size_t kMostTokens = 64;
-    return only_atoms_ && items_.size() <= kMostTokens &&
+    return items_.size() <= kMostTokens &&
            std::all_of(items_.begin(), items_.end(), [](PyObject* item) {
-             return is_small_atom(item) || Py_IS_TYPE(item, &PyBaseObject_Type);  // It is a marker.
+             return is_small_atom(item) || item == callbacks.child.ptr() || item == open_tuple ||
+                    item == open_list || item == open_dict || item == close ||
+                    is_global_function(item);
            });
   }
 
@@ -161,7 +169,6 @@ class Tokens {
       }
       return add_marker(close);
     }
-    only_atoms_ = false;
     TypeCategory category = type_info(value).category;
     auto key = [&] {
       return callbacks.call("static_key", nb::handle(value), strict, site.cls, site.name,
@@ -184,7 +191,6 @@ class Tokens {
 
   Refs<> items_;
   uint64_t hash_;
-  bool only_atoms_ = true;
   nb::handle unchecked_;  // This is the attribute's value, until Python has seen to its size.
 };
 

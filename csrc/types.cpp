@@ -39,7 +39,9 @@ class TypeTable {
   };
   static constexpr size_t kFrontSize = 256;
 
-  Front& front_for(PyTypeObject* type) { return front_[mix(0, address_of(type)) % kFrontSize]; }
+  Front& front_for(PyTypeObject* type) {
+    return front_[(address_of(type) >> 4 ^ address_of(type) >> 12) % kFrontSize];
+  }
 
   NB_NOINLINE bool load(PyTypeObject* type, Front& front) {
     auto entry = all_.find(type);

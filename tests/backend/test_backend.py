@@ -119,3 +119,10 @@ def test_keys_are_made_once():
     [(one, _)], [(other, _)] = (core.flatten_with_keys(Tuned(x))[0] for x in (1.0, 2.0))
     assert one is other
     assert one == jax.tree_util.GetAttrKey("x")
+
+
+@pytest.mark.parametrize("count", [0, 3, 40])
+def test_one_level_of_children_is_a_pytree(count):
+    items = tuple(map(float, range(count)))
+    children, _ = jax.tree_util.flatten_one_level(Bag(**{f"v{n}": x for n, x in enumerate(items)}))
+    assert jax.tree.map(lambda x: x + 1, children) == tuple(x + 1 for x in items)

@@ -1,5 +1,7 @@
 """Caches never lie: whatever is done to an instance or a class, the answer is right or an error."""
 
+import dataclasses
+import enum
 import functools
 import gc
 import weakref
@@ -177,3 +179,87 @@ def test_wrong_arguments_to_the_callbacks():
     with raises(sw.DeclarationError, "int", "not registered"):
         core.flatten(5)
     assert core.unflatten(aux, iter([2.0])) == Tuned(2.0, "k")
+
+
+def often(check):
+    """Enough times for the core to have remembered the static values by their addresses."""
+    return all(check() for _ in range(200))
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    method: object = "cubic"
+    inner: object = None
+
+
+def force(settings, **changes):
+    for name, value in changes.items():
+        object.__setattr__(settings, name, value)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda s: force(s, method="linear"),
+        lambda s: force(s, extra=1),
+        lambda s: force(s.inner[0], method=1.0),
+        lambda s: s.inner[1].keywords.update(key=len),
+        lambda s: s.inner[1].__setstate__((min, (), {"key": abs}, None)),
+        lambda s: force(s, __dict__={"method": "linear", "inner": s.inner}),
+        lambda s: force(s, __class__=type("Other", (Settings,), {})),
+    ],
+)
+def test_a_settings_object_that_is_edited_by_force(edit):
+    settings = Settings(inner=(Settings(1), functools.partial(max, key=abs)))
+    model = Tuned(1.0, settings)
+    before = structure(model)
+    assert often(lambda: structure(model) == before)
+    edit(settings)
+    assert structure(model) != before
+
+
+@pytest.mark.parametrize(
+    "make", [Settings, lambda n: lambda: n, lambda n: (n, "a"), lambda n: functools.partial(max, n)]
+)
+def test_short_lived_static_objects_at_one_address(make):
+    kept = []
+    for n in range(100):
+        model = Tuned(1.0, make(1000 + n))
+        assert len({structure(warmed(model)), *kept[-3:]}) == len(kept[-3:]) + 1
+        # An equal object stands in the aux data, so this one's address is free for the next.
+        kept.append(structure(Tuned(1.0, make(1000 + n))))
+        warmed(model)
+        del model
+
+
+@pytest.mark.parametrize("make", [Settings, lambda f: f, lambda f: functools.partial(f, 1)])
+def test_remembered_static_values_are_free_to_die(make):
+    function = lambda: None
+    model, watched = Tuned(1.0, make(function)), weakref.ref(function)
+    assert often(lambda model=model: leaves(model) == [1.0])
+    del model, function
+    assert watched() is None
+
+
+def test_instances_of_one_class_that_split_in_turn():
+    models = [Bag(a=a, b=b) for a in (1.0, 2, "s", (3.0,), (4,), None, abs) for b in (5.0, "t")]
+    expected = [[x for x in leaves(vars(m)) if type(x) is float] for m in models]
+    assert often(lambda: list(map(leaves, models)) == expected)
+
+
+@pytest.mark.parametrize("base", [enum.Enum, enum.IntEnum])
+def test_an_enum_that_becomes_a_node_later(base):
+    order = base("Order", {"SEVENTH": 7})
+    bag, fn = Bag(order=order.SEVENTH, x=1.0), sw.jit(lambda *args: leaves(args))
+    assert often(lambda: leaves(bag) == [1.0])
+    if base is enum.IntEnum:
+        assert fn(order.SEVENTH, 1.0, 2.0) == [7, 1, 2]
+    jax.tree_util.register_pytree_node(order, lambda _: ([0.5], None), lambda *_: order.SEVENTH)
+    assert leaves(bag) == [0.5, 1.0]
+    assert fn(order.SEVENTH, 1.0, 2.0) == [0.5, 1, 2]
+
+
+def test_pins_belong_to_one_instance():
+    marked, other = Gaussian(sigma=2.0), Gaussian(sigma=2.0)
+    sw.adapters.mark(marked, fixed=["sigma"])
+    assert often(lambda: len(leaves(other)) == len(leaves(marked)) + 1)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import sys
 
 import pytest
 from hypothesis import given
@@ -9,8 +10,9 @@ from hypothesis import strategies as st
 from support import leaves, rebuilt
 
 import sapwood as sw
+from sapwood._backend import core
 
-NAMES = st.sampled_from("abcdef")
+NAMES = st.sampled_from("abcdefghij")
 EDITS = st.one_of(
     st.tuples(st.just("set"), NAMES),
     st.tuples(st.just("set"), NAMES),
@@ -59,6 +61,24 @@ def apply(obj, expected, edit, name, value, classes):
         for number in range(35):
             setattr(obj, f"x{number}", expected.setdefault(f"x{number}", value))
     return {"rebuild": rebuilt, "copy": copy.copy}.get(edit, lambda same: same)(obj)
+
+
+class Unusual:
+    """To the probe, this looks like a CPython that keeps attributes in another order."""
+
+    def __setattr__(self, name, value):
+        object.__setattr__(self, {"a": "b", "b": "a"}.get(name, name), [value])
+
+
+@pytest.fixture(params=["proved", "disproved"], scope="module", autouse=True)
+def layout(request):
+    """Every test here also runs as it would if the probe at import had failed."""
+    is_known = sw.backend == "native" and sys.version_info < (3, 15) and "t" not in sys.abiflags
+    assert core.reads_in_place() == is_known
+    if is_known and request.param == "disproved":
+        assert not core.prove_layout(Unusual) and not core.reads_in_place()
+    yield
+    assert not is_known or core.prove_layout(type("Ordinary", (), {}))
 
 
 @pytest.mark.parametrize("body", [{}, {"__slots__": ("unused",)}], ids=["dict", "slots and dict"])
@@ -110,3 +130,14 @@ def test_a_reassigned_instance_keeps_the_names_of_its_old_class():
     assert leaves([obj, resident] * 2) == [1.0, 2.0] * 2
     obj.__class__ = new
     assert sw.paths(obj) == ["a"]
+
+
+@pytest.mark.parametrize("swapped", range(11))
+def test_the_order_of_many_attributes_is_told_apart(swapped):
+    cls, names = sibling_classes()[0], list("abcdefghijkl")
+    other = [*names[:swapped], names[swapped + 1], names[swapped], *names[swapped + 2 :]]
+    for order in (names, other) * 2:
+        obj = cls()
+        for name in order:
+            setattr(obj, name, float(ord(name)))
+        assert leaves(obj) == list(map(ord, order))

@@ -470,3 +470,37 @@ def test_copies_and_pickles_show_nothing_of_ours():
     for twin in (copy.copy(tuned), copy.deepcopy(tuned), pickle.loads(pickle.dumps(tuned))):
         assert list(vars(twin)) == ["x", "knob"]
         assert twin == tuned
+
+
+def test_slots_with_a_method_that_closes_over_a_variable_named_cls():
+    @sw.dataclass(slots=True)
+    class Part:
+        x: float
+
+        def twin(self):
+            return cls(self.x)
+
+    cls = Part
+    assert Part(1.0).twin() == Part(1.0)
+
+
+def test_order_passes_over_transient_fields_as_equality_does():
+    @sw.dataclass(order=True)
+    class Part:
+        x: float
+        hits: int = sw.field(default=0, transient=True)
+
+    a, b = Part(1.0, 1), Part(1.0, 2)
+    assert (a == b, a < b, a <= b, b > a, a >= b) == (True, False, True, False, True)
+    assert Part(0.5, 9) < a
+
+
+@sw.dataclass(slots=True)
+class Slotted:
+    width: float
+
+
+def test_a_stored_treedef_with_a_field_that_has_no_slot_now():
+    stored = pickle.dumps(jax.tree.structure(Slotted(1.0))).replace(b"width", b"sigma")
+    with raises(sw.DeclarationError, "Slotted", "sigma", "no slots"):
+        pickle.loads(stored)

@@ -240,7 +240,8 @@ def test_a_function_that_refers_to_itself_is_collected():
 
 
 def test_disable_jit_hands_over_the_very_numbers():
-    fn = sw.jit(lambda a, b: (a, b))
-    assert isinstance(fn(0.1, 2.0)[0], jax.Array)
+    fn, table = sw.jit(lambda a, b: (a, b)), {"z": arr(1)}
+    assert isinstance(fn(0.1, 2.0)[0], jax.Array) and fn(table, None)[0] is not table
     with jax.disable_jit():
         assert [type(x) for x in fn(0.1, 2.0)] == [float, float]
+        assert fn(table, None)[0] is table

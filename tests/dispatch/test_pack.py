@@ -1,3 +1,4 @@
+import dataclasses
 import pickle
 
 import jax
@@ -120,3 +121,23 @@ def test_a_reduced_buffer_is_refused():
 def test_a_mismatch_shows_both_structures():
     [difference] = sw.diff(sw.pack({"a": 1.0}), sw.pack({"b": 1.0}))
     assert "'a'" in difference.left and "'b'" in difference.right
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Theirs:
+    x: float
+    power: object = dataclasses.field(metadata={"static": True})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda v: Theirs(1.0, v), lambda v: Theirs(1.0, ("a", frozenset([v]))), lambda v: {v: 1.0}],
+)
+def test_static_values_are_not_borrowed_from_another_packed(make):
+    values = [0, 0.0, -0.0, False, np.float32(0), 0j]
+    alive = [sw.pack(make(value)) for value in values]
+    assert [repr(structure(each.unpack())) for each in alive] == [
+        repr(structure(make(v))) for v in values
+    ]
+    assert [structure(sw.pack(make(value))) for value in values] == list(map(structure, alive))

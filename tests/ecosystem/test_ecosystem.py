@@ -254,8 +254,10 @@ def test_flax_serialization(line):
 def test_flax_imported_after_the_class_was_registered(tmp_path):
     source = """
         import sys, support
-        assert "flax" not in sys.modules
+        hooks = lambda: [each for each in sys.meta_path if "sapwood" in type(each).__module__]
+        assert "flax" not in sys.modules and len(hooks()) == 1
         from flax import serialization
+        assert hooks() == []
         assert serialization.to_state_dict(support.Pair(1, 2)) == {"a": 1, "b": 2}
     """
     run_script(tmp_path, source)

@@ -300,3 +300,8 @@ def test_x64_may_be_switched_after_first_use(first):
                 np.testing.assert_allclose(jax.jit(q.ravel)(back), q.ravel(), 100 * tolerance)
     finally:
         jax.config.update("jax_enable_x64", before)
+
+
+def test_a_big_endian_leaf_as_fits_files_have():
+    p = sw.Parameters([np.array([1, 2], ">f4")])
+    assert jax.jit(p.unravel)(p.ravel())[0].tolist() == p.unravel(p.ravel())[0].tolist() == [1, 2]

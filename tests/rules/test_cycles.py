@@ -114,3 +114,35 @@ def test_a_hundred_thousand_nodes():
     tree = [Bag(v=float(n), n=n % 2000) for n in range(100_000)]
     assert rebuilt(tree)[-1].n == 1999
     assert sw.paths(tree, "**.v")[-1] == "[99999].v"
+
+
+def doubled(make, leaf=1.0, levels=30):
+    return functools.reduce(lambda inner, _: make(inner, inner), range(levels), leaf)
+
+
+@pytest.mark.filterwarnings("ignore:One Bag is both")
+@pytest.mark.parametrize("make", [Pair, lambda a, b: Bag(v=(a, b)), lambda a, b: (a, b)])
+@pytest.mark.parametrize("walk", [*WALKS[3:6], *WALKS[7:]])
+def test_a_tree_that_unfolds_without_end_is_refused(make, walk):
+    with raises(sw.StructureError, "Shared parts", "more than 10,000,000 values"):
+        walk(doubled(make))
+
+
+@pytest.mark.parametrize("walk", WALKS[3:5])
+@pytest.mark.parametrize("leaf", [1.0, 1])
+def test_so_are_containers_in_one_attribute(walk, leaf):
+    with raises(sw.StructureError, "Shared parts", "unfold"):
+        walk(Bag(v=doubled(lambda a, b: (a, b), leaf, 40)))
+
+
+def test_check_and_save_answer_at_once_for_shared_levels(folder):
+    with raises(sw.CheckError, "b: this Pair is also at a,"):
+        sw.check(doubled(Pair))
+    with raises(sw.CheckError, "unfold"):
+        sw.check(doubled(lambda a, b: (a, b)))
+    with raises(sw.StructureError, "unfold"):
+        sw.save(folder / "model.json", doubled(lambda a, b: (a, b)))
+
+
+def test_much_sharing_within_the_limit_is_accepted():
+    assert len(sw.paths(doubled(Pair, levels=15))) == 2**15

@@ -5,6 +5,7 @@ import pytest
 from support import run_script
 
 import sapwood as sw
+from sapwood._backend import core
 from sapwood._selfcheck import cli, trials
 
 pytestmark = pytest.mark.device
@@ -16,6 +17,7 @@ def test_json_report(capsys):
     assert report["checks"] == dict.fromkeys(["jit", "grad", "vmap", "packing", "sharding"], "ok")
     assert (report["backend"], report["versions"]["jax"]) == (sw.backend, jax.__version__)
     assert (report["backend_note"] is None) == (sw.backend == "native")
+    assert report["attributes"] == ("in place" if core.reads_in_place() else "through __dict__")
     assert len(report["devices"]) == jax.local_device_count()
     assert set(report["dispatch_us"]) == {"jax.jit", "sapwood.jit"}
 

@@ -15,7 +15,7 @@ from sapwood._backend.interface import CHILD, Aux
 from sapwood._compat import DEBUGGING, X64, flatten_one_level
 from sapwood._errors import DeclarationError, StructureError, brief, type_name
 from sapwood._rules.classes import await_registration
-from sapwood._rules.closures import harmless_callables
+from sapwood._rules.closures import global_functions, harmless_callables
 from sapwood._rules.cycles import MAX_DEPTH, TooDeep, nesting_error
 from sapwood._rules.descent import watch_descent
 from sapwood._rules.key_cache import keys_by_id

@@ -6,7 +6,6 @@ finds the plan and fills the buffers. Whatever packing cannot do exactly is left
 """
 
 import functools
-import sys
 import types
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
@@ -19,7 +18,7 @@ from sapwood._dispatch.programs import shared_for
 from sapwood._dispatch.watched import name_in_messages
 from sapwood._errors import LeafError, SapwoodError
 from sapwood._paths.cursor import argument_cursors
-from sapwood._rules import wording
+from sapwood._rules import introspection, wording
 from sapwood._stable import stable
 
 _Args = ParamSpec("_Args")
@@ -122,10 +121,7 @@ class Jitted(core.Caller, Generic[_Args, _Result]):  # type: ignore[misc,name-de
     def __reduce__(self) -> Any:
         # A decorated function has given its name to us. One of `__main__` goes by value instead,
         # for cloudpickle's workers, which do not run the script.
-        by_name = sys.modules.get(self.__module__)
-        for name in getattr(self, "__qualname__", "?").split("."):
-            by_name = getattr(by_name, name, None)
-        if by_name is self and self.__module__ != "__main__":
+        if introspection.is_global(self) and self.__module__ != "__main__":
             return vars(self)["__qualname__"]
         return _load_jitted, (self._fn, self._options)
 

@@ -11,12 +11,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from sapwood._by_id import forget_with
-from sapwood._rules import classes, contents, leaves, scanning
+from sapwood._rules import classes, contents, introspection, leaves, scanning
 
 _MOST_FOLLOWED = 256  # A closure may hold a whole data set.
 
 harmless_callables: dict[int, object] = {}
 """These callables, by id, hold nothing that could be a part of any model. The core reads this."""
+
+global_functions: dict[int, object] = {}
+"""These are the harmless ones that a module held when they were met, so a cache may keep them."""
 
 
 def reachable(start: Iterable[object]) -> list[Any]:
@@ -45,7 +48,9 @@ def captured_parts(value: object) -> list[Any]:
     # A partial is never cleared for good, since its keywords can be edited.
     is_lasting = type(value) is not functools.partial and callable(value)
     if not parts and is_lasting and type(value).__weakrefoffset__:
-        harmless_callables[id(value)] = forget_with(value, harmless_callables)
+        harmless_callables[id(value)] = forget_with(value, harmless_callables, global_functions)
+        if introspection.is_global(value):
+            global_functions[id(value)] = True
     return parts
 
 

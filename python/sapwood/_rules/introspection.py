@@ -64,6 +64,14 @@ def fields_of(cls: type) -> tuple[dataclasses.Field[Any], ...]:
     return dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
 
 
+def is_global(value: Any) -> bool:
+    """Whether the value's module has it under its own name, as pickle requires of a function."""
+    found: Any = sys.modules.get(getattr(value, "__module__", None) or "")
+    for name in getattr(value, "__qualname__", "?").split("."):
+        found = getattr(found, name, None)
+    return found is value
+
+
 def is_hashable(value: object) -> bool:
     try:
         hash(value)
