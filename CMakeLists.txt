@@ -33,7 +33,10 @@ nanobind_add_module(
   csrc/unflatten.cpp)
 
 if(NOT MSVC)
-  target_compile_options(_native PRIVATE -Wall -Wextra -O2)  # -O3 vectorizes loops of three items
+  target_compile_options(_native PRIVATE -Wall -Wextra)
+  if(NOT SAPWOOD_SANITIZE)
+    target_compile_options(_native PRIVATE -O2)  # -O3 vectorizes loops of three items
+  endif()
 endif()
 
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")

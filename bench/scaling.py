@@ -50,20 +50,26 @@ def dispatch(depths):
 
 
 def compile_times(depths):
-    """Seconds for the first call, of array code and of packing's worst case."""
+    """Seconds for the first call, of array code and of packing's two worst cases."""
 
     def chain(tree):
         return sum(x * jnp.sin(x) for x in jax.tree.leaves(tree))
 
     def first_call(jit, fn, depth):
         jax.clear_caches()
-        return seconds(rows.finished(jit(fn), models.build("sapwood plain", depth)))
+        tree, fresh = models.build("sapwood plain", depth), jit(lambda tree: fn(tree))
+        return seconds(lambda: jax.block_until_ready(fresh(tree)))
 
+    works = {
+        "array code": models.sum_of_squares,
+        "scalar chain": chain,
+        "scalar results": models.step,
+    }
     first_call(sw.jit, chain, 1)  # starts the compiler
     return {
         3**depth: {
             f"{work}, {name}": first_call(jit, fn, depth)
-            for work, fn in (("array code", models.sum_of_squares), ("scalar chain", chain))
+            for work, fn in works.items()
             for name, jit in (("sapwood.jit", sw.jit), ("jax.jit", jax.jit))
         }
         for depth in depths

@@ -39,6 +39,15 @@ find_python() {
   echo "$(from_conda "$1" "$package")/python"
 }
 
+# latest_python VERSION: prints the latest patch release, or without micromamba whichever is here.
+latest_python() {
+  if command -v micromamba >/dev/null; then
+    echo "$(from_conda "$1" "python=$1")/python"
+  else
+    find_python "$1"
+  fi
+}
+
 # make_env NAME PYTHON REQUIREMENT...: the checkout is built afresh, and must have its native core.
 make_env() {
   local env=$VENVS/$1

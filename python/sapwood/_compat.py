@@ -90,6 +90,11 @@ def within(trace: object) -> AbstractContextManager[Any]:
     return _core.set_current_trace(trace)  # type: ignore[no-any-return]
 
 
+def jaxprs_in(equation: Any) -> list[Any]:
+    """The bodies of a call, a branch or a loop."""
+    return list(_core.jaxprs_in_params(equation.params))
+
+
 def result_treedef(traced: Any) -> Any:
     """The structure of the result, for what `jax.jit(fn).trace` returns."""
     return traced.out_tree if hasattr(traced, "out_tree") else traced._out_tree

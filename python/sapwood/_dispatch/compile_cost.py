@@ -7,43 +7,53 @@ spared both. `bench/scaling.py` measures the cases on either side of these limit
 """
 
 import collections
+import itertools
 from collections.abc import Sequence
 from typing import Any
+
+from sapwood import _compat
 
 _FEW_SCALARS = 128
 """So few are always packed: they cost at most a second or two."""
 
-_MOST_SCALAR_WORK = 1000
-"""This many operations on packed scalars take XLA a few seconds."""
+_HARMLESS_WORK, _UNBEARABLE_WORK = 1000, 8000
+"""These many operations on packed scalars take XLA a few seconds, and about half a minute."""
 
-_WORK_PER_RESULT = 3
-"""A scalar that is returned needs a kernel to itself."""
+_WORK_PER_KERNEL = 3
+"""A scalar that is returned, or that enters a branch or a loop, needs a kernel to itself."""
 
 _MOVES = frozenset({"convert_element_type", "broadcast_in_dim", "reshape", "squeeze"})
+_CONTROL_FLOW = frozenset({"cond", "while", "scan"})
+
+
+def _is_scalar(variable: Any) -> bool:
+    return getattr(variable.aval, "size", None) == 1
 
 
 def _count(jaxpr: Any, from_buffer: Sequence[bool], counts: dict[str, int]) -> list[bool]:
     """Count the operations. The result says which outputs are scalars made from packed ones."""
-    scalars = {id(each) for each, is_so in zip(jaxpr.invars, from_buffer, strict=True) if is_so}
+    if len(from_buffer) != len(jaxpr.invars):  # A branch or a loop has arguments of its own.
+        from_buffer = [any(from_buffer) and _is_scalar(each) for each in jaxpr.invars]
+    scalars = {id(each) for each in itertools.compress(jaxpr.invars, from_buffer)}
     for equation in jaxpr.eqns:
         inputs = [id(each) in scalars for each in equation.invars]
-        if equation.primitive.name in ("jit", "pjit"):
-            outputs = _count(equation.params["jaxpr"].jaxpr, inputs, counts)
+        bodies = [_count(body, inputs, counts) for body in _compat.jaxprs_in(equation)]
+        if equation.primitive.name in _CONTROL_FLOW:
+            counts["scalar"] += _WORK_PER_KERNEL * sum(inputs)
+        elif bodies:
+            scalars.update(map(id, itertools.compress(equation.outvars, bodies[0])))
         else:
-            are_scalar = [getattr(each.aval, "size", None) == 1 for each in equation.outvars]
-            outputs = [any(inputs) and is_scalar for is_scalar in are_scalar]
-            if equation.primitive.name not in _MOVES:
-                counts["scalar" if any(outputs) else "other"] += 1
-        scalars.update(id(v) for v, is_so in zip(equation.outvars, outputs, strict=True) if is_so)
+            made = list(filter(_is_scalar, equation.outvars)) if any(inputs) else []
+            scalars.update(map(id, made))
+            counts["scalar" if made else "other"] += equation.primitive.name not in _MOVES
     return [id(each) in scalars for each in jaxpr.outvars]
 
 
 def is_too_costly(jaxpr: Any, is_packed: Sequence[bool]) -> bool:
-    """Whether work on packed scalars would take seconds, and outweigh all the rest."""
+    """Whether work on packed scalars would take seconds and outweigh the rest, or take minutes."""
     if sum(is_packed) <= _FEW_SCALARS:
         return False
     counts: dict[str, int] = collections.Counter()
     results = sum(_count(jaxpr, is_packed, counts))
-    return counts["scalar"] + _WORK_PER_RESULT * results > max(
-        _MOST_SCALAR_WORK, 2 * counts["other"]
-    )
+    work = counts["scalar"] + _WORK_PER_KERNEL * results
+    return work > min(max(_HARMLESS_WORK, 2 * counts["other"]), _UNBEARABLE_WORK)
