@@ -18,6 +18,8 @@ NB_INLINE nb::object pins_of(const NodeClass& node_class, PyObject* obj) {
 SAPWOOD_INLINES_CALLS NB_NOINLINE bool find_by_value(const StaticValues& values,
                                                      FastFlattened& out) {
   out.aux = find_atoms(values);
+  // Such values are static only on the instance that pins them, so the guess at the split is wrong.
+  if (out.aux.aux && out.aux.aux->pins) out.aux = {};
   // With more instances in turn than the cache holds, remembering each one would only cost time.
   static uint32_t turn = 0;
   turn = turn * 1664525 + 1013904223;
@@ -30,7 +32,7 @@ SAPWOOD_INLINES_CALLS NB_NOINLINE bool find_by_value(const StaticValues& values,
 }
 
 // Works out the split from roles and types. For the static values this is only a guess, but no
-// aux data is found under a wrong one.
+// aux data is accepted under a wrong one.
 bool guess_split(const AttributeOrder& order, PyObject* const* array) {
   if (order.traced_names_at >= 0 || order.positions.size() > Split::kMost) return false;
   Split& split = order.last_split;

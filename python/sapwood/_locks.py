@@ -1,8 +1,13 @@
 """Makes the package's locks, which a forked child must not inherit in a held state."""
 
+import contextlib
+import functools
 import os
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+_Value = TypeVar("_Value")
 
 
 def make_lock() -> "threading.RLock":
@@ -19,3 +24,10 @@ def make_lock() -> "threading.RLock":
     if hasattr(os, "register_at_fork"):  # Windows cannot fork.
         os.register_at_fork(after_in_child=free_if_orphaned)
     return lock  # type: ignore[no-any-return]
+
+
+def lockless_cached_property(method: Callable[[Any], _Value]) -> functools.cached_property[_Value]:
+    """On Python 3.11 a `cached_property` has a lock, which a fork could also leave held."""
+    cached = functools.cached_property(method)
+    vars(cached)["lock"] = contextlib.nullcontext()
+    return cached

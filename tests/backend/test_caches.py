@@ -259,7 +259,9 @@ def test_an_enum_that_becomes_a_node_later(base):
     assert fn(order.SEVENTH, 1.0, 2.0) == [0.5, 1, 2]
 
 
-def test_pins_belong_to_one_instance():
-    marked, other = Gaussian(sigma=2.0), Gaussian(sigma=2.0)
+@pytest.mark.parametrize("value", [2.0, 2])
+def test_pins_belong_to_one_instance(value):
+    marked, unset, free = (Gaussian(sigma=sigma) for sigma in (value, None, value))
     sw.adapters.mark(marked, fixed=["sigma"])
-    assert often(lambda: len(leaves(other)) == len(leaves(marked)) + 1)
+    kept = structure(marked)
+    assert often(lambda: len(leaves(free)) - 1 == len(leaves(unset)) == kept.num_leaves)

@@ -1,5 +1,6 @@
 """These run in this process on purpose: if they harmed the interpreter, later tests would fail."""
 
+import dataclasses
 import functools
 import sys
 
@@ -135,6 +136,12 @@ def test_a_tree_that_unfolds_without_end_is_refused(make, walk, monkeypatch):
 def test_so_are_containers_in_one_attribute(walk, leaf):
     with raises(sw.StructureError, "Shared parts", "unfold"):
         walk(Bag(v=doubled(lambda a, b: (a, b), leaf, 40)))
+
+
+def test_so_is_a_static_dataclass():
+    frozen = dataclasses.make_dataclass("Frozen", "ab", frozen=True)
+    with raises(sw.StructureError, "Tuned.knob", "unfold"):
+        Tuned(1.0, doubled(frozen, 1))
 
 
 def test_check_and_save_answer_at_once_for_shared_levels(folder):

@@ -15,6 +15,7 @@ import jax
 
 from sapwood._declare.marking import mark
 from sapwood._errors import warn
+from sapwood._locks import lockless_cached_property
 from sapwood._rules import adapters, classes
 
 _THEIR_REGISTRIES = {
@@ -38,16 +39,16 @@ class AutofitAdapter(adapters.Adapter):
         # This is cached, because `isinstance` is slow on autofit's classes.
         self.source_type: Callable[..., str] = functools.lru_cache(256)(self._source_type)
 
-    @functools.cached_property
+    @lockless_cached_property
     def af(self) -> Any:
         return sys.modules["autofit"]
 
-    @functools.cached_property
-    def model_types(self) -> tuple[type, ...]:  # type: ignore[override]
+    @lockless_cached_property
+    def model_types(self) -> tuple[type, ...]:
         return self.af.AbstractPriorModel, self.af.Prior, self.af.TuplePrior
 
-    @functools.cached_property
-    def _container_types(self) -> tuple[type, ...]:  # type: ignore[override]
+    @lockless_cached_property
+    def _container_types(self) -> tuple[type, ...]:
         return (self.af.ModelInstance,)
 
     def parts(self, model: Any) -> Iterable[Any]:
@@ -165,8 +166,8 @@ class AutoarrayAdapter(adapters.Adapter):
 
     _awaited_package = "autoarray"
 
-    @functools.cached_property
-    def model_types(self) -> tuple[type, ...]:  # type: ignore[override]
+    @lockless_cached_property
+    def model_types(self) -> tuple[type, ...]:
         return (_load("autoarray.abstract_ndarray", "AbstractNDArray"),)
 
     def parts(self, model: Any) -> Iterable[Any]:

@@ -89,7 +89,7 @@ def require_not_donated(value: Any, cursor: Cursor) -> None:
     if can_be_donated(value) and value.is_deleted():
         raise LeafError(
             f"The array at {cursor.label} has been deleted, probably by a call that it was donated "
-            "to. A Parameters shares JAX arrays with its model, and fixed ones of over 16 MB "
+            "to. A Parameters shares JAX arrays with its model, and fixed ones of over 16 MiB "
             "with each result of unravel. Donate a copy, from jax.tree.map(jnp.copy, model)."
         )
 

@@ -5,12 +5,12 @@ writer of `registered`. Registration with JAX is global and permanent, so no ent
 """
 
 import enum
-import functools
 from typing import Any
 
 import jax
 
 from sapwood import _compat
+from sapwood._locks import lockless_cached_property
 from sapwood._rules import adapters, introspection, leaves, libraries, roles, transactions
 from sapwood._rules.roles import ClassRules, Factory, Option, Told
 
@@ -37,7 +37,7 @@ class Registration:
         """A fitting library runs the constructor for each sample, so nothing on it goes stale."""
         self.warned: set[tuple[str, Any]] = set()  # Each entry is a topic and an attribute.
 
-    @functools.cached_property
+    @lockless_cached_property
     def rules(self) -> ClassRules:
         """These are made on first use, since a class may be registered before it is complete."""
         return roles.make_rules(self.cls, told_of(self.cls))

@@ -49,7 +49,7 @@ def captured_parts(value: object) -> list[Any]:
     is_lasting = type(value) is not functools.partial and callable(value)
     if not parts and is_lasting and type(value).__weakrefoffset__:
         harmless_callables[id(value)] = forget_with(value, harmless_callables, global_functions)
-        if introspection.is_global(value):
+        if introspection.is_library_class(type(value)) and introspection.is_global(value):
             global_functions[id(value)] = True
     return parts
 

@@ -7,7 +7,6 @@ argument is stored.
 
 import dis
 import enum
-import functools
 import inspect
 import types
 import weakref
@@ -15,6 +14,7 @@ from collections.abc import Iterator, Mapping
 from inspect import Parameter
 from typing import Any
 
+from sapwood._locks import lockless_cached_property
 from sapwood._rules import float_hints, introspection
 from sapwood._rules.float_flow import Flow
 
@@ -91,12 +91,12 @@ class Constructor:
                 break
             fixed |= _texts_in(init)
 
-    @functools.cached_property
+    @lockless_cached_property
     def assigned(self) -> set[str]:
         """The attributes that the class's own code assigns by name."""
         return {name for _, method in self.methods for name in _assigned_by(method)}
 
-    @functools.cached_property
+    @lockless_cached_property
     def built(self) -> set[str]:
         """The attributes that `__init__` or a `__post_init__` assigns by name.
 
@@ -106,18 +106,18 @@ class Constructor:
         own = (each for each in builders if str(each.__module__).partition(".")[0] != "sapwood")
         return {name for method in own for name in _assigned_by(method)}
 
-    @functools.cached_property
+    @lockless_cached_property
     def codes(self) -> frozenset[types.CodeType]:
         return frozenset(code for _, method in self.methods for code in _codes_in(method.__code__))
 
-    @functools.cached_property
+    @lockless_cached_property
     def _later_methods(self) -> list[types.FunctionType]:
         """The methods that are not a part of building an instance."""
         builders = [method for name, method in self.methods if name in _BUILDERS]
         helpers = {name for method in builders for name in method.__code__.co_names}
         return [method for name, method in self.methods if name not in {*_BUILDERS, *helpers}]
 
-    @functools.cached_property
+    @lockless_cached_property
     def settable(self) -> set[str]:
         """The attributes in which a method stores its own argument, as `set_mask(mask)` does."""
         names: set[str] = set()

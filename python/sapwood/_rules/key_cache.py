@@ -42,7 +42,7 @@ def _is_holder(value: object) -> bool:
     if cls is functools.partial:
         return True
     has_only_a_dict = bool(cls.__dictoffset__) and not introspection.slot_descriptors(cls)
-    return has_only_a_dict and classes.is_value_class(cls) and introspection.is_hashable(value)
+    return has_only_a_dict and classes.is_value_class(cls)
 
 
 def _is_immutable(value: object) -> bool:
@@ -65,7 +65,9 @@ def _snapshots(value: object) -> list[tuple[Any, tuple[Any, ...]]]:
             pending += item  # type: ignore[arg-type]
         elif not _is_immutable(item):
             return []
-    return snapshots if len(pending) <= _MOST_VALUES else []
+    # Hashing comes last, since it would visit a shared holder once for each path to it.
+    is_small = len(pending) <= _MOST_VALUES
+    return snapshots if is_small and all(introspection.is_hashable(h) for h, _ in snapshots) else []
 
 
 def recall(value: object) -> tuple[Any, ...] | None:
