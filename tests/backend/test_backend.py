@@ -124,5 +124,6 @@ def test_keys_are_made_once():
 @pytest.mark.parametrize("count", [0, 3, 40])
 def test_one_level_of_children_is_a_pytree(count):
     items = tuple(map(float, range(count)))
-    children, _ = jax.tree_util.flatten_one_level(Bag(**{f"v{n}": x for n, x in enumerate(items)}))
+    bag = Bag(**{f"v{n}": x for n, x in enumerate(items)})
+    children, _ = jax.tree_util.default_registry.flatten_one_level(bag)
     assert jax.tree.map(lambda x: x + 1, children) == tuple(x + 1 for x in items)

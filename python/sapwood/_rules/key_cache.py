@@ -5,7 +5,6 @@ those can be edited by force, so each use checks that they still hold the very s
 """
 
 import functools
-import itertools
 import operator
 import weakref
 from collections.abc import Callable
@@ -57,7 +56,7 @@ def _snapshots(value: object) -> list[tuple[Any, tuple[Any, ...]]]:
     The result is empty if anything else in the value could change.
     """
     snapshots, pending = [], [value]
-    for item in itertools.islice(pending, _MOST_VALUES):  # The list grows as it is read.
+    for item in pending:  # The list grows as it is read.
         if _is_holder(item):
             snapshots.append((item, _fields(item)))
             pending += snapshots[-1][1]
@@ -65,9 +64,10 @@ def _snapshots(value: object) -> list[tuple[Any, tuple[Any, ...]]]:
             pending += item  # type: ignore[arg-type]
         elif not _is_immutable(item):
             return []
+        if len(pending) > _MOST_VALUES:
+            return []
     # Hashing comes last, since it would visit a shared holder once for each path to it.
-    is_small = len(pending) <= _MOST_VALUES
-    return snapshots if is_small and all(introspection.is_hashable(h) for h, _ in snapshots) else []
+    return snapshots if all(introspection.is_hashable(holder) for holder, _ in snapshots) else []
 
 
 def recall(value: object) -> tuple[Any, ...] | None:
