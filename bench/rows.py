@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.flatten_util
 import models
+import numpy as np
 import optree.integrations.numpy
 from models import build, on_device
 
@@ -161,11 +162,19 @@ def static_argument(which):
 
 
 def jit_floor(which):
-    """What no packing can beat: the same function of one NumPy vector."""
+    """What no packing can beat: the same function of one NumPy vector.
+
+    On a CPU, JAX copies a vector unless its address is a multiple of 64. NumPy's allocator gives
+    such an address one time in four, so the address is chosen here, and each case has a row.
+    """
     if which == "sw.jit":
         return jit_floats("sapwood plain")
     vector = sw.Parameters(build("sapwood plain")).ravel().astype(jax.numpy.result_type(float))
-    return finished(jax.jit(lambda v: (v**2).sum()), vector)
+    room = np.empty(vector.size + 32, vector.dtype)
+    start = (-room.ctypes.data % 64 + (0 if which == "an aligned vector" else 16)) // room.itemsize
+    placed = room[start : start + vector.size]
+    placed[:] = vector
+    return finished(jax.jit(lambda v: (v**2).sum()), placed)
 
 
 WORK = {
@@ -196,6 +205,7 @@ WORK = {
 NATIVE_ROWS = [
     Row("jit call, 81 Python floats", "sapwood plain", PEER, 10, 20),
     Row("jit call, against its floor", "sw.jit", "one NumPy vector", 0.75, 0.9),
+    Row("jit call, against its floor", "sw.jit", "an aligned vector"),
     Row("jitted update, on the buffers", "Packed", PEER, 10, 25),
     Row("jitted update, unpack and pack", "Packed", PEER, 10, 25),
     Row("ravel", "Parameters", "ravel_pytree", 200, 1000),

@@ -9,6 +9,10 @@
 namespace sapwood {
 namespace {
 
+// On a CPU, JAX copies a NumPy array unless its address is a multiple of this. The copy would add a
+// tenth to a short call.
+constexpr size_t kJaxAlignment = 64;
+
 // Each `convert` returns false, perhaps with an error set, for a value that does not fit.
 
 template <typename T>
@@ -57,7 +61,8 @@ bool ScalarBuffer::write_all(const std::vector<Route>& routes, PyObject* const* 
 }
 
 ScalarBuffer::ScalarBuffer(nb::handle description, size_t leaf_count)
-    : dtype_(description[0]), size_(description[1]) {
+    : dtype_(description[0]), size_(description[1]), count_(nb::cast<Py_ssize_t>(size_)) {
+  padded_size_ = nb::int_(count_ + kJaxAlignment / nb::cast<size_t>(dtype_.attr("itemsize")));
   nb::object leaves = description[2], offsets = description[3];
   for (size_t index = 0; index < nb::len(leaves); ++index) {
     Route route{nb::cast<size_t>(leaves[index]), nb::cast<size_t>(offsets[index])};
@@ -84,19 +89,22 @@ ScalarBuffer::ScalarBuffer(nb::handle description, size_t leaf_count)
   throw nb::type_error("sapwood: internal error: unsupported buffer dtype");
 }
 
-nb::object ScalarBuffer::fill(PyObject* const* leaves, bool types_are_known) const {
-  if (!types_are_known) {
+nb::object ScalarBuffer::fill(PyObject* const* leaves, bool is_for_jit) const {
+  if (!is_for_jit) {
     for (const Route& route : routes_) {
       if (!is_plain_real(leaves[route.leaf])) return {};
     }
   }
   // A new vector each time: JAX may read it, without a copy, after the call has returned.
-  nb::object vector = callbacks.empty(size_, dtype_);
+  nb::object vector = callbacks.empty(is_for_jit ? padded_size_ : size_, dtype_);
   Py_buffer view;
   checked(PyObject_GetBuffer(vector.ptr(), &view, PyBUF_WRITABLE));
-  bool fits = write_(routes_, leaves, view.buf);
+  size_t gap = is_for_jit ? -reinterpret_cast<uintptr_t>(view.buf) % kJaxAlignment : 0;
+  Py_ssize_t start = gap / view.itemsize;
+  bool fits = write_(routes_, leaves, static_cast<char*>(view.buf) + start * view.itemsize);
   PyBuffer_Release(&view);
-  if (fits) return vector;
+  if (fits && !is_for_jit) return vector;
+  if (fits) return checked(PySequence_GetSlice(vector.ptr(), start, start + count_));
   if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_OverflowError)) nb::raise_python_error();
   PyErr_Clear();
   return {};

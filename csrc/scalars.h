@@ -15,7 +15,8 @@ class ScalarBuffer {
   ScalarBuffer(nb::handle description, size_t leaf_count);
 
   // The result is null if a leaf is no host scalar of a fitting type, or an int overflows.
-  nb::object fill(PyObject* const* leaves, bool types_are_known) const;
+  // A plan for `jit` has checked the types already.
+  nb::object fill(PyObject* const* leaves, bool is_for_jit) const;
 
  private:
   struct Route {
@@ -26,7 +27,8 @@ class ScalarBuffer {
   template <typename T>
   static bool write_all(const std::vector<Route>& routes, PyObject* const* leaves, void* memory);
 
-  nb::object dtype_, size_;
+  nb::object dtype_, size_, padded_size_;
+  Py_ssize_t count_;
   std::vector<Route> routes_;
   Writer write_;
 };

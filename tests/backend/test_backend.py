@@ -3,11 +3,13 @@ import copy
 import sys
 
 import jax
+import numpy as np
 import pytest
 from support import Bag, Gaussian, Tuned, arr, run_script
 
 import sapwood as sw
 from sapwood._backend import core
+from sapwood._backend.interface import Buffer
 
 WITHOUT_CORE = """
     import importlib.abc, importlib.util, sys, warnings
@@ -127,3 +129,17 @@ def test_one_level_of_children_is_a_pytree(count):
     bag = Bag(**{f"v{n}": x for n, x in enumerate(items)})
     children, _ = jax.tree_util.default_registry.flatten_one_level(bag)
     assert jax.tree.map(lambda x: x + 1, children) == tuple(x + 1 for x in items)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int32", "float32", "float64", "complex128"])
+@pytest.mark.parametrize("size", [1, 17, 300])
+def test_vectors_for_jit_are_whole_wherever_numpy_puts_them(dtype, size):
+    expected = np.arange(1, size + 1).astype(dtype)
+    tree = expected.tolist()
+    buffer = Buffer(expected.dtype, size, range(size), range(size))
+    plan = core.make_plan(tree, False, [buffer], [], jax.tree.structure(tree), None)
+    vectors = [plan.gather(tree)[0] for _ in range(40)]  # Each is kept, so the next lies elsewhere.
+    for vector in vectors:
+        np.testing.assert_array_equal(vector, expected, strict=True)
+    if sw.backend == "native":  # JAX reads such a vector without a copy.
+        assert {vector.ctypes.data % 64 for vector in vectors} == {0}
