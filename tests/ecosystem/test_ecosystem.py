@@ -254,7 +254,7 @@ def test_flax_serialization(line):
 def test_flax_imported_after_the_class_was_registered(tmp_path):
     source = """
         import sys, support
-        hooks = lambda: [each for each in sys.meta_path if "sapwood" in type(each).__module__]
+        hooks = lambda: [each for each in sys.meta_path if str(each).startswith("<sapwood.")]
         assert "flax" not in sys.modules and len(hooks()) == 1
         from flax import serialization
         assert hooks() == []

@@ -138,6 +138,7 @@ def test_so_are_containers_in_one_attribute(walk, leaf):
         walk(Bag(v=doubled(lambda a, b: (a, b), leaf, 40)))
 
 
+@pytest.mark.slow
 def test_so_is_a_static_dataclass():
     frozen = dataclasses.make_dataclass("Frozen", "ab", frozen=True)
     with raises(sw.StructureError, "Tuned.knob", "unfold"):

@@ -10,8 +10,8 @@ from support import ROOT
 
 def bench(*args):
     command = [sys.executable, ROOT / "bench" / "run.py", *args]
-    one_round = os.environ | {"SAPWOOD_BENCH_ROUNDS": "1"}
-    return subprocess.run(command, env=one_round, capture_output=True, text=True)
+    hurried = {"SAPWOOD_BENCH_ROUNDS": "1", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+    return subprocess.run(command, env=os.environ | hurried, capture_output=True, text=True)
 
 
 def test_measures_draws_and_compares(tmp_path):
