@@ -55,11 +55,11 @@ class TypeTable {
   std::unordered_map<PyTypeObject*, TypeInfo> all_;
 };
 
-TypeTable& table = *new TypeTable;  // It outlives static destructors, as types do.
+TypeTable& known_types = *new TypeTable;  // It outlives static destructors, as types do.
 
 // `address` is the dead type's. The weak reference owned itself until now.
 PyObject* forget_type(PyObject* address, PyObject* weak) {
-  table.erase(static_cast<PyTypeObject*>(PyLong_AsVoidPtr(address)));
+  known_types.erase(static_cast<PyTypeObject*>(PyLong_AsVoidPtr(address)));
   Py_DECREF(weak);
   Py_RETURN_NONE;
 }
@@ -73,7 +73,7 @@ NB_NOINLINE TypeInfo learn(PyObject* value) {
                 nullptr};
   nb::object callback = checked(PyCFunction_New(&forget, checked(PyLong_FromVoidPtr(type)).ptr()));
   nb::object weak = checked(PyWeakref_NewRef(cls.ptr(), callback.ptr()));
-  if (table.add(type, info)) weak.release();
+  if (known_types.add(type, info)) weak.release();
   return info;
 }
 
@@ -86,7 +86,7 @@ inline bool has_traced_type(PyObject* value) {
   if (PyFloat_CheckExact(value)) return true;
   if (PyUnicode_CheckExact(value) || PyLong_CheckExact(value)) return false;
   TypeInfo info;
-  return table.find(Py_TYPE(value), info) && is_traced(info.category);
+  return known_types.find(Py_TYPE(value), info) && is_traced(info.category);
 }
 
 // Whether a dict's key is certainly no part of a model, and holds none.
@@ -99,7 +99,7 @@ bool is_plain_key(PyObject* key) {
     });
   }
   TypeInfo info;
-  return table.find(Py_TYPE(key), info) && info.category != TypeCategory::kUncacheable &&
+  return known_types.find(Py_TYPE(key), info) && info.category != TypeCategory::kUncacheable &&
          info.category != TypeCategory::kNode;
 }
 
@@ -140,12 +140,12 @@ unsigned scan_nested(PyObject* value, int depth, size_t& steps) {
 
 TypeInfo type_info(PyObject* value) {
   TypeInfo info;
-  return table.find(Py_TYPE(value), info) ? info : learn(value);
+  return known_types.find(Py_TYPE(value), info) ? info : learn(value);
 }
 
 TypeCategory known_category(PyObject* value) {
   TypeInfo info;
-  return table.find(Py_TYPE(value), info) ? info.category : TypeCategory::kUncacheable;
+  return known_types.find(Py_TYPE(value), info) ? info.category : TypeCategory::kUncacheable;
 }
 
 bool is_node_by_now(PyObject* value) {
@@ -155,12 +155,12 @@ bool is_node_by_now(PyObject* value) {
 
 NodeClass* find_node_class(PyTypeObject* type) {
   TypeInfo info;
-  return table.find(type, info) ? info.node_class : nullptr;
+  return known_types.find(type, info) ? info.node_class : nullptr;
 }
 
 void set_node_class(PyTypeObject* type, NodeClass* node_class) {
   Py_INCREF(type);  // It is as permanent as its registration with JAX.
-  table.add(type, {TypeCategory::kNode, node_class});
+  known_types.add(type, {TypeCategory::kNode, node_class});
 }
 
 bool is_plainly_traced(PyObject* value) {
