@@ -224,7 +224,7 @@ Plan::Plan(nb::handle tree, std::optional<bool> x64, nb::handle buffers, nb::han
   held_ = tuple_of(outline.held);
   leaf_count_ = outline.leaves.size();
   has_foreign_nodes_ = outline.has_foreign_nodes;
-  for (nb::handle buffer : buffers) buffers_.emplace_back(buffer, leaf_count_);
+  for (nb::handle buffer : buffers) buffers_.emplace_back(buffer, leaf_count_, x64.has_value());
   for (nb::handle index : passed) {
     passed_.push_back(nb::cast<size_t>(index));
     if (passed_.back() >= leaf_count_)
@@ -266,7 +266,7 @@ bool Plan::can_serve_now() const {
 
 bool Plan::route(const Outline& outline, Refs<128>& flat) const {
   for (const ScalarBuffer& buffer : buffers_) {
-    nb::object vector = buffer.fill(outline.leaves.begin(), x64_.has_value());
+    nb::object vector = buffer.fill(outline.leaves.begin());
     if (!vector) return false;
     flat.push_back(vector.ptr());
   }

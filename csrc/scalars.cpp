@@ -60,13 +60,14 @@ bool ScalarBuffer::write_all(const std::vector<Route>& routes, PyObject* const* 
   return true;
 }
 
-ScalarBuffer::ScalarBuffer(nb::handle description, size_t leaf_count)
-    : dtype_(description[0]), size_(description[1]), count_(nb::cast<Py_ssize_t>(size_)) {
-  padded_size_ = nb::int_(count_ + kJaxAlignment / nb::cast<size_t>(dtype_.attr("itemsize")));
+ScalarBuffer::ScalarBuffer(nb::handle description, size_t leaf_count, bool is_for_jit)
+    : dtype_(description[0]), size_(nb::cast<size_t>(description[1])), is_for_jit_(is_for_jit) {
+  size_t padding = is_for_jit ? kJaxAlignment / nb::cast<size_t>(dtype_.attr("itemsize")) : 0;
+  padded_size_ = nb::int_(size_ + padding);
   nb::object leaves = description[2], offsets = description[3];
   for (size_t index = 0; index < nb::len(leaves); ++index) {
     Route route{nb::cast<size_t>(leaves[index]), nb::cast<size_t>(offsets[index])};
-    if (route.leaf >= leaf_count || route.offset >= nb::cast<size_t>(size_)) {
+    if (route.leaf >= leaf_count || route.offset >= size_) {
       throw nb::index_error("sapwood: internal error: route out of range");
     }
     routes_.push_back(route);
@@ -89,22 +90,22 @@ ScalarBuffer::ScalarBuffer(nb::handle description, size_t leaf_count)
   throw nb::type_error("sapwood: internal error: unsupported buffer dtype");
 }
 
-nb::object ScalarBuffer::fill(PyObject* const* leaves, bool is_for_jit) const {
-  if (!is_for_jit) {
+nb::object ScalarBuffer::fill(PyObject* const* leaves) const {
+  if (!is_for_jit_) {
     for (const Route& route : routes_) {
       if (!is_plain_real(leaves[route.leaf])) return {};
     }
   }
   // A new vector each time: JAX may read it, without a copy, after the call has returned.
-  nb::object vector = callbacks.empty(is_for_jit ? padded_size_ : size_, dtype_);
+  nb::object vector = callbacks.empty(padded_size_, dtype_);
   Py_buffer view;
   checked(PyObject_GetBuffer(vector.ptr(), &view, PyBUF_WRITABLE));
-  size_t gap = is_for_jit ? -reinterpret_cast<uintptr_t>(view.buf) % kJaxAlignment : 0;
+  size_t gap = is_for_jit_ ? -reinterpret_cast<uintptr_t>(view.buf) % kJaxAlignment : 0;
   Py_ssize_t start = gap / view.itemsize;
   bool fits = write_(routes_, leaves, static_cast<char*>(view.buf) + start * view.itemsize);
   PyBuffer_Release(&view);
-  if (fits && !is_for_jit) return vector;
-  if (fits) return checked(PySequence_GetSlice(vector.ptr(), start, start + count_));
+  if (fits && !is_for_jit_) return vector;
+  if (fits) return checked(PySequence_GetSlice(vector.ptr(), start, start + size_));
   if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_OverflowError)) nb::raise_python_error();
   PyErr_Clear();
   return {};

@@ -12,11 +12,11 @@ namespace sapwood {
 // `sapwood._backend.interface.Buffer`, unboxed.
 class ScalarBuffer {
  public:
-  ScalarBuffer(nb::handle description, size_t leaf_count);
+  // A plan for `jit` checks the leaves' types itself, and its vectors are aligned for JAX.
+  ScalarBuffer(nb::handle description, size_t leaf_count, bool is_for_jit);
 
   // The result is null if a leaf is no host scalar of a fitting type, or an int overflows.
-  // A plan for `jit` has checked the types already.
-  nb::object fill(PyObject* const* leaves, bool is_for_jit) const;
+  nb::object fill(PyObject* const* leaves) const;
 
  private:
   struct Route {
@@ -27,8 +27,10 @@ class ScalarBuffer {
   template <typename T>
   static bool write_all(const std::vector<Route>& routes, PyObject* const* leaves, void* memory);
 
-  nb::object dtype_, size_, padded_size_;
-  Py_ssize_t count_;
+  nb::object dtype_;
+  size_t size_;
+  bool is_for_jit_;
+  nb::object padded_size_;  // It is boxed once, since each call passes it to NumPy.
   std::vector<Route> routes_;
   Writer write_;
 };
