@@ -1,6 +1,7 @@
 """Classes and helpers that several test modules share."""
 
 import contextlib
+import gc
 import os
 import pathlib
 import pickle
@@ -109,14 +110,26 @@ def watched(fn):
     return counting(fn, jit=lambda traced: traced)
 
 
-def files_called(action):
-    """The source file of every function that runs during the call."""
-    files = set()
-    sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
+def profile(action, on_event):
+    """Report each call and return that the action makes, and none that the collector would add.
+
+    A collection runs JAX's callback, and the finalizers of whatever earlier tests left behind.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    sys.setprofile(on_event)
     try:
         action()
     finally:
         sys.setprofile(None)
+        if was_enabled:
+            gc.enable()
+
+
+def files_called(action):
+    """The source file of every function that runs during the call."""
+    files = set()
+    profile(action, lambda frame, *_: files.add(frame.f_code.co_filename))
     return files
 
 

@@ -1,11 +1,10 @@
 import collections.abc
 import copy
-import sys
 
 import jax
 import numpy as np
 import pytest
-from support import Bag, Gaussian, Tuned, arr, run_script
+from support import Bag, Gaussian, Tuned, arr, profile, run_script
 
 import sapwood as sw
 from sapwood._backend import core
@@ -84,14 +83,14 @@ def test_only_the_python_backend_has_python_frames():
     ]
     registry, frames = jax.tree_util.default_registry, []
     registry.flatten(tree)[1].unflatten([0] * 4)
-    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
-    try:
+
+    def use():
         found, treedef = registry.flatten(tree)
         registry.flatten_with_path(tree)
         treedef.unflatten(found)
-    finally:
-        sys.setprofile(None)
-    assert bool(frames) == (sw.backend == "python"), frames
+
+    profile(use, lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
+    assert (frames != ["use"]) == (sw.backend == "python"), frames
 
 
 @pytest.mark.parametrize("count", [0, 3, 40])

@@ -1,10 +1,10 @@
 """Ctrl-C, forks and small thread stacks leave the registry whole and the interpreter running."""
 
-import sys
+import contextlib
 
 import jax
 import pytest
-from support import leaves, rebuilt, run_script
+from support import leaves, profile, rebuilt, run_script
 
 import sapwood as sw
 from sapwood._storage import export
@@ -22,12 +22,8 @@ def interrupt(register, moment):
             if len(events) == moment:
                 raise KeyboardInterrupt
 
-    try:
-        sys.setprofile(count)
-        register()
-        sys.setprofile(None)
-    except KeyboardInterrupt:  # Raising it has switched the profile function off.
-        pass
+    with contextlib.suppress(KeyboardInterrupt):
+        profile(register, count)
     return len(events)
 
 
