@@ -4,8 +4,8 @@ When a version of JAX is dropped or added, this should be the only module that h
 """
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ ARRAY_TYPES += REF_TYPES
 
 _flags: Any = vars(jax.config)["_value_holders"]  # These are much quicker to read than `config`.
 X64 = _flags["jax_enable_x64"]
+FOLDS_CONSTANTS = _flags["eager_constant_folding"]  # `jax.ensure_compile_time_eval` sets this.
 DEBUGGING = tuple(_flags[f"jax_{name}"] for name in ("disable_jit", "debug_nans", "debug_infs"))
 """Under each of these, JAX may run a compiled function's Python code on the real arguments."""
 
@@ -88,6 +89,75 @@ def trace_of(tracer: Any) -> object:
 def within(trace: object) -> AbstractContextManager[Any]:
     """Operations in this context join the given trace, which must enclose the running one."""
     return _core.set_current_trace(trace)  # type: ignore[no-any-return]
+
+
+# These are what `_many.recording` needs to be a trace of its own.
+Trace: Any = _core.Trace
+TracerBase: Any = Tracer
+_source_info: Any = sys.modules["jax._src.source_info_util"]
+_LazyFunction: type = sys.modules["jax._src.linear_util"].WrappedFun
+_interned_context = getattr(_core, "current_jaxpr_eqn_context", None)
+_TAKES_FUNCTIONS_FIRST = isinstance(_core.Primitive("probe").get_bind_params({}), tuple)
+
+
+def context_and_source() -> tuple[Any, Any]:
+    """The settings that an equation made now would carry, and where in the code it comes from."""
+    if _interned_context:
+        return _interned_context(), _source_info.current()
+    return _core.new_jaxpr_eqn((), (), None, {}, frozenset()).ctx, _source_info.current()
+
+
+def context_key(context: Any) -> Hashable:
+    return context if _interned_context else repr(context)  # type: ignore[no-any-return]
+
+
+@contextmanager
+def as_recorded(context: Any, source: Any) -> Iterator[None]:
+    with _source_info.user_context(source.traceback, name_stack=source.name_stack), context.manager:
+        yield
+
+
+def bind(primitive: Any, operands: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
+    """Apply a primitive, given its parameters as an equation holds them."""
+    converted = primitive.get_bind_params(params)
+    functions, params = converted if _TAKES_FUNCTIONS_FIRST else ((), converted)
+    result = primitive.bind(*functions, *operands, **params)
+    return list(result) if primitive.multiple_results else [result]
+
+
+def bind_functions(
+    primitive: Any, functions: Sequence[Any], operands: Sequence[Any], params: Mapping[str, Any]
+) -> Any:
+    """Apply a primitive that takes Python functions, as a call with a custom derivative does."""
+    if _TAKES_FUNCTIONS_FIRST:
+        return primitive.bind(*functions, *operands, **params)
+    return primitive.bind(*operands, subfuns=tuple(functions), **params)
+
+
+def is_lazy_function(value: object) -> bool:
+    """Whether this is a Python function that JAX holds in order to trace it later."""
+    return isinstance(value, _LazyFunction)
+
+
+def was_called(lazy_function: Any) -> bool:
+    return any(lazy_function.stores)
+
+
+def forget_calls(lazy_functions: Sequence[Any]) -> None:
+    """Each of them notes the structure of its result, and refuses to do that twice."""
+    for function in lazy_functions:
+        for store in function.stores:
+            if store is not None:
+                store.reset()
+
+
+def is_jaxpr(value: object) -> bool:
+    return isinstance(value, (_core.Jaxpr, _core.ClosedJaxpr))
+
+
+def with_constants(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """The equations and the constants of a jaxpr, which older versions keep in two objects."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
 def jaxprs_in(equation: Any) -> list[Any]:

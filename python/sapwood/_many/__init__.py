@@ -1,5 +1,7 @@
-"""`map_parts` and `sum_parts`: a loop over many parts, traced once for each kind of part.
+"""`map_parts` and `sum_parts`: a Python loop over many parts, compiled once for each kind of part.
 
-`kinds` sorts the parts, `tracing` runs the user's function for one kind, `host_columns` lets Python
-and NumPy numbers take part in that, and `results` puts the answers together. `loops` joins them.
+`loops` calls the user's function on each part. While JAX is compiling, `recording` notes the
+operations of each call as one of `programs`, `kinds` puts the programs that differ only in their
+constants together, and `replay` runs one of them for all, through `batches`. `alike` is the short
+cut that traces the function itself only once. `results` checks the answers, and adds or stacks them.
 """

@@ -1,19 +1,22 @@
 """The public `map_parts` and `sum_parts`.
 
-They check their arguments, have the parts sorted into kinds, and see every kind through to a
-result. A kind that cannot be traced as one is split, and its pieces join the queue.
+They check their arguments, and choose among three ways to run: the plain loop, a recording of every
+part, or one trace for each structure.
 """
 
 import operator
-import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
+import jax
+import numpy as np
+
+from sapwood import _compat
 from sapwood._arguments import as_names
-from sapwood._errors import OptionError, PathError, SapwoodWarning, StructureError, brief, type_name
-from sapwood._many import kinds, results, tracing
-from sapwood._paths import patterns
-from sapwood._paths.cursor import Cursor
+from sapwood._errors import OptionError, StructureError, brief, type_name
+from sapwood._many.alike import run_alike
+from sapwood._many.recording import Recorder
+from sapwood._many.results import Results
 
 _Part = TypeVar("_Part")
 
@@ -22,20 +25,22 @@ def map_parts(
     fn: Callable[[_Part], Any],
     parts: Iterable[_Part],
     *,
+    alike: bool = False,
     vary: str | Iterable[str] = (),
     batch_size: int | None = None,
 ) -> Any:
-    """What `stack([fn(part) for part in parts])` gives, with one trace for each kind of part.
+    """What `stack([fn(part) for part in parts])` gives, compiled once for each kind of part.
 
-    Parts of one structure, with equal shapes and dtypes, are one kind, and run under one `vmap`.
-    Static floats may differ within a kind. As with any JAX transform, `fn` should be pure: its side
-    effects happen when it is traced, not once for each part.
+    `fn` is called on every part, in order. Inside a compiled function, the calls that do the same
+    JAX work on different numbers are one kind, and the program holds that work only once.
 
     Args:
         fn: Takes one part. Its results must agree in structure and shape.
-        parts: Any pytrees, of mixed classes, in any order.
-        vary: Patterns, read from each part, for static ints that should not split a kind. They are
-            traced inside `fn`.
+        parts: Any objects, of mixed classes, in any order.
+        alike: A promise that `fn` would work under `jax.vmap`. It is then called only once for each
+            pytree structure among the parts, on tracers, which is quicker for thousands of parts.
+        vary: With `alike`, patterns for static numbers that are to be traced, so that they do not
+            make structures differ. They start inside a part. Without `alike`, this has no effect.
         batch_size: The most parts to compute at once, to bound memory.
 
     Examples:
@@ -43,33 +48,35 @@ def map_parts(
         >>> sw.map_parts(lambda line: line["flux"] / line["width"], lines).tolist()
         [0.5, 0.75]
     """
-    outcomes = _run(fn, _listed(parts, "map_parts"), vary, batch_size, is_sum=False)
-    if not outcomes:
+    results = _run(fn, Results(_listed(parts, "map_parts"), is_sum=False), alike, vary, batch_size)
+    if not results.parts:
         raise StructureError(
             "map_parts was given no parts, so the shape of its result is unknown. Pass at least "
             "one, or use sum_parts, for which an empty sum is 0."
         )
-    return _combine(outcomes, results.stack_leaf)
+    return results.combined()
 
 
 def sum_parts(
     fn: Callable[[_Part], Any],
     parts: Iterable[_Part],
     *,
+    alike: bool = False,
     vary: str | Iterable[str] = (),
     batch_size: int | None = None,
 ) -> Any:
     """The sum of `fn(part)` over the parts, leaf by leaf; 0 if there are none.
 
-    It works as `map_parts` does, and takes the same arguments.
+    It works as `map_parts` does, and takes the same arguments. The results' shapes need only
+    broadcast together.
 
     Examples:
         >>> lines = [{"flux": 1.0, "width": 2.0}, {"flux": 3.0, "width": 4.0}]
         >>> sw.sum_parts(lambda line: line["flux"] / line["width"], lines)
         1.25
     """
-    outcomes = _run(fn, _listed(parts, "sum_parts"), vary, batch_size, is_sum=True)
-    return _combine(outcomes, results.sum_leaf) if outcomes else 0
+    results = _run(fn, Results(_listed(parts, "sum_parts"), is_sum=True), alike, vary, batch_size)
+    return results.combined() if results.parts else 0
 
 
 def _listed(parts: Iterable[Any], function: str) -> list[Any]:
@@ -99,51 +106,24 @@ def _checked_batch_size(batch_size: Any) -> int | None:
     return operator.index(batch_size)
 
 
-def _require_match(pattern: str, examples: Sequence[Any]) -> None:
-    tokens = patterns.parse(pattern)
-    if not any(patterns.search(Cursor(example), tokens) for example in examples):
-        raise PathError(
-            f"vary= names a path that no part has. Paths start inside a part: in part 0 "
-            f"({type_name(examples[0])}), {patterns.no_match(Cursor(examples[0]), pattern)}"
-        )
+def _is_staging() -> bool:
+    """Whether operations join a program, instead of running at once.
+
+    They run at once under a `grad` or `vmap` with no `jit` around it. There is then nothing to
+    compile, and the function may read the values that it computes.
+    """
+    return _compat.under_trace() and not jax.core.is_concrete(jax.lax.iota(np.int32, 1))
 
 
 def _run(
-    fn: Callable[[Any], Any], parts: list[Any], vary: Any, batch_size: Any, is_sum: bool
-) -> list[results.Outcome]:
+    fn: Callable[[Any], Any], results: Results, alike: bool, vary: Any, batch_size: Any
+) -> Results:
     vary, batch_size = as_names(vary, "vary"), _checked_batch_size(batch_size)
-    if not parts:
-        return []
-    pending = _last_first(kinds.sort(parts, range(len(parts)), vary))
-    for pattern in vary:
-        _require_match(pattern, [parts[kind.members[0]] for kind in reversed(pending)])
-
-    outcomes: list[results.Outcome] = []
-    warning = None
-    while pending:
-        kind = pending.pop()
-        outcome: results.Outcome | tracing.Retry
-        if len(kind.members) == 1:
-            outcome = results.of_one_part(fn(parts[kind.members[0]]), kind.members[0])
-        else:
-            outcome = tracing.run(fn, kind, batch_size, is_sum)
-        if isinstance(outcome, tracing.Retry):
-            groups = kinds.grouped(kind.members, outcome.keys)
-            pending += _last_first(k for group in groups for k in kinds.sort(parts, group, vary))
-            warning = warning or outcome.warning
-        else:
-            outcomes.append(outcome)
-            results.require_alike(outcomes[0], outcome, parts)
-    if warning:
-        warnings.warn(warning, SapwoodWarning, stacklevel=3)
-    return outcomes
-
-
-def _last_first(some_kinds: Iterable[kinds.Kind]) -> list[kinds.Kind]:
-    """Ordered so that popping from the end meets them as the loop would."""
-    return sorted(some_kinds, key=lambda kind: kind.members[0], reverse=True)
-
-
-def _combine(outcomes: Sequence[results.Outcome], combine_leaf: Callable[..., Any]) -> Any:
-    form = outcomes[0].form
-    return form.rebuild([combine_leaf(outcomes, n) for n in range(len(form.paths))])
+    if alike:
+        run_alike(fn, results, vary, batch_size)
+    elif _is_staging():
+        Recorder(_compat.current_trace(), results, batch_size).record(fn, results.parts)
+    else:
+        for member, part in enumerate(results.parts):
+            results.add(member, fn(part))
+    return results

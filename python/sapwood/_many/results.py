@@ -1,7 +1,7 @@
-"""Checks that the results of all the parts are alike, and stacks or adds them.
+"""Checks that the parts' results can be combined, and adds or stacks them, leaf by leaf.
 
-Each kind of part gives one `Outcome`. `loops` compares each with the first, and at the end has this
-module put them together, leaf by leaf, in the order of the parts.
+`Results.open` takes a part's result apart. Each leaf then goes to its collector, either by itself
+or, for a kind that ran as one, together with those of the other members.
 """
 
 import functools
@@ -20,120 +20,206 @@ from sapwood._explain.diff import structural_summary
 from sapwood._paths import ordering
 from sapwood._paths.cursor import Cursor
 from sapwood._rules import meanings
-from sapwood._rules.leaves import can_stack
+from sapwood._rules.leaves import WEAK_TYPES, can_stack
 
 
-class Form(NamedTuple):
-    """All that must be the same in every part's result."""
-
-    treedef: Any
-    shapes: Sequence[tuple[int, ...]]
-    paths: Sequence[str]  # These are for messages.
-    rebuild: ordering.Rebuild
-
-    def example(self) -> Any:
-        return self.treedef.unflatten([np.broadcast_to(0.0, shape) for shape in self.shapes])
+class ResultType(NamedTuple):
+    dtype: Any
+    weak_type: bool
 
 
-class Outcome(NamedTuple):
-    """The results of some parts. Each leaf, known by its number, is in one of the two dicts."""
-
-    members: Sequence[int]
-    form: Form
-    separate: dict[int, Sequence[Any]]  # One value for each member.
-    together: dict[int, Any]  # A row for each member, or for a sum, the total of those rows.
+def type_of(value: Any) -> ResultType:
+    aval = jax.typeof(value)
+    return ResultType(aval.dtype, aval.weak_type)
 
 
-def open_result(result: Any, member: int) -> tuple[list[Any], Form]:
-    root = Cursor(result)
-    leaves, treedef = root.leaves(), _compat.structure(result)
-    for leaf in leaves:
-        if not can_stack(leaf.value):
-            raise LeafError(
-                f"The result for part {member} holds a {type_name(leaf.value)} at {leaf.label}, "
-                "not a number or an array. Return its numbers, or pass its class to register_model."
-            )
-    shapes = [np.shape(leaf.value) for leaf in leaves]
-    paths, rebuild = [leaf.path for leaf in leaves], ordering.rebuilder(root, treedef.unflatten)
-    return [leaf.value for leaf in leaves], Form(treedef, shapes, paths, rebuild)
+def with_type(value: Any, wanted: ResultType) -> Any:
+    if type_of(value) == wanted:
+        return value
+    value = jax.lax.convert_element_type(value, wanted.dtype)
+    return rows.compiled_weaken(value) if wanted.weak_type else value
 
 
-def of_one_part(result: Any, member: int) -> Outcome:
-    leaves, form = open_result(result, member)
-    return Outcome([member], form, {number: [leaf] for number, leaf in enumerate(leaves)}, {})
+def _name(member: int, parts: Sequence[Any]) -> str:
+    return f"part {member} ({type_name(parts[member])})"
 
 
-def require_alike(first: Outcome, other: Outcome, all_parts: Sequence[Any]) -> None:
-    one, two = (
-        f"part {each.members[0]} ({type_name(all_parts[each.members[0]])})"
-        for each in (first, other)
-    )
-    left, right = first.form, other.form
-    if left.treedef != right.treedef:
-        raise StructureError(
-            f"The results for {one} and {two} differ in structure. Return the same structure for "
-            f"every part:{structural_summary(left.example(), right.example())}"
-        )
-    for path, shape, other_shape in zip(left.paths, left.shapes, right.shapes, strict=True):
-        if shape != other_shape:
+class _Collector:
+    """Gathers one leaf of every result."""
+
+    def __init__(self, path: str, parts: Sequence[Any]) -> None:
+        self.where, self.parts = path and f" at {path}", parts
+        self._first_with: dict[tuple[Any, Any], int] = {}  # The key is a shape and a dtype.
+
+    def check(self, member: int, leaf: Any) -> None:
+        form = getattr(leaf, "shape", ()), getattr(leaf, "dtype", type(leaf))
+        if form not in self._first_with:
+            for other_form, other in self._first_with.items():
+                self._require_compatible(other, other_form, member, form)
+            self._first_with[form] = member
+
+    def _require_compatible(self, first: int, one: Any, second: int, other: Any) -> None:
+        if not self.shapes_agree(one[0], other[0]):
             raise StructureError(
-                f"The result{path and f' at {path}'} has the shape {shape} for {one}, but "
-                f"{other_shape} for {two}. Give them one shape, with jnp.broadcast_to or by "
-                "padding, or pass those parts in separate calls."
+                f"The result{self.where} has the shape {one[0]} for {_name(first, self.parts)}, "
+                f"but {other[0]} for {_name(second, self.parts)}. Give them one shape, with "
+                "jnp.broadcast_to or by padding, or pass those parts in separate calls."
+            )
+        if _contents(one[1]) != _contents(other[1]):
+            raise StructureError(
+                f"The result{self.where} holds {_contents(one[1])} for {_name(first, self.parts)}, "
+                f"but {_contents(other[1])} for {_name(second, self.parts)}. Pass those parts in "
+                "separate calls."
             )
 
-
-def _separate_values(outcomes: Sequence[Outcome], number: int) -> dict[int, Any]:
-    """One leaf's values, for the members that have their own, in the order of the parts."""
-    by_member: dict[int, Any] = {}
-    for each in outcomes:
-        if number in each.separate:
-            by_member.update(zip(each.members, each.separate[number], strict=True))
-    return {member: by_member[member] for member in sorted(by_member)}
+    def shapes_agree(self, one: Any, other: Any) -> bool:
+        return bool(one == other)
 
 
-def _require_bare(by_member: dict[int, Any], path: str, by: str) -> None:
-    for member, value in by_member.items():
-        if meanings.is_array_subclass(value):
-            meanings.require_bare(
-                value, f"The result for part {member}{path and f' at {path}'}", by
+def _contents(dtype: Any) -> str:
+    """What an array holds. Dtypes with different answers have no common one."""
+    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        return f"random keys ({dtype})"
+    return {"M": "dates", "S": "bytes", "U": "text"}.get(np.dtype(dtype).kind, "numbers")
+
+
+class Stack(_Collector):
+    def __init__(self, path: str, parts: Sequence[Any]) -> None:
+        super().__init__(path, parts)
+        self._separate: dict[int, Any] = {}
+        self._segments: list[rows.Segment] = []
+
+    def check(self, member: int, leaf: Any) -> None:
+        super().check(member, leaf)
+        if meanings.is_array_subclass(leaf):
+            meanings.require_bare(leaf, f"The result for part {member}{self.where}", "map_parts")
+
+    def type_on_device(self, leaf: Any) -> ResultType | None:
+        """The type in which JAX is to combine the leaf, or None if that is done on the host."""
+        return type_of(leaf) if isinstance(leaf, jax.Array) else None
+
+    def add(self, member: int, leaf: Any) -> None:
+        self._separate[member] = leaf
+
+    def add_merged(self, members: Sequence[int], block: Any) -> None:
+        self._segments.append(rows.Segment(members, block))
+
+    def result(self) -> Any:
+        members = sorted(self._separate)
+        column = [self._separate[member] for member in members]
+        if not self._segments and not any(isinstance(leaf, jax.Array) for leaf in column):
+            return np.array(column)
+        separate = [rows.Segment(members, rows.join(column))] if column else []
+        return rows.merge(self._segments + separate)
+
+
+class Total(_Collector):
+    def __init__(self, path: str, parts: Sequence[Any]) -> None:
+        super().__init__(path, parts)
+        # Python numbers wait for the built-in `sum`, which is more exact than adding them in turn.
+        self._numbers: list[Any] = []
+        self._total: Any = None
+        self._type: ResultType | None = None  # The loop's total has this, once it is a JAX array.
+        self._has_jax_array = False
+        self._subclass: tuple[int, Any] | None = None
+        self._promoted = functools.cache(_promoted)
+
+    def check(self, member: int, leaf: Any) -> None:
+        super().check(member, leaf)
+        if isinstance(leaf, jax.Array):
+            self._has_jax_array = True
+        elif self._subclass is None and meanings.is_array_subclass(leaf):
+            self._subclass = member, leaf
+        if self._subclass and self._has_jax_array:
+            holder, array = self._subclass
+            where = f"The result for part {holder}{self.where}"
+            meanings.require_bare(array, where, "a sum with JAX arrays")
+            self._subclass = None
+
+    def shapes_agree(self, one: Any, other: Any) -> bool:
+        sizes = zip(reversed(one), reversed(other), strict=False)
+        return all(left == right or 1 in (left, right) for left, right in sizes)
+
+    def type_on_device(self, leaf: Any) -> ResultType | None:
+        """The type of the loop's total after this leaf, or None while that is still on the host.
+
+        Narrow results are added in that type, so they overflow exactly when the loop's do.
+        """
+        if self._has_jax_array:
+            self._type = self._promoted(self._type or type_of(self.result()), type_of(leaf))
+        return self._type
+
+    def add(self, member: int, leaf: Any) -> None:
+        if self._total is None and type(leaf) in (*WEAK_TYPES, bool):
+            self._numbers.append(leaf)
+        elif self._total is not None or self._numbers or not _is_own_sum(leaf):
+            self._total = self.result() + leaf
+        else:
+            self._total = leaf
+
+    def add_merged(self, members: Sequence[int], total: Any) -> None:
+        self.add(members[0], total)
+
+    def result(self) -> Any:
+        return sum(self._numbers) if self._total is None else self._total
+
+
+def _is_own_sum(leaf: Any) -> bool:
+    """Whether adding the leaf to 0 would only send that 0 to the device."""
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, np.number)
+
+
+def _promoted(total: ResultType, term: ResultType) -> ResultType:
+    examples = (jax.ShapeDtypeStruct((), t.dtype, weak_type=t.weak_type) for t in (total, term))
+    result = jax.eval_shape(operator.add, *examples)
+    return ResultType(result.dtype, result.weak_type)
+
+
+class Results:
+    def __init__(self, parts: Sequence[Any], is_sum: bool) -> None:
+        self.parts, self.is_sum = parts, is_sum
+        self.collectors: list[Stack | Total] = []
+        self._treedef: Any = None
+
+    def open(self, member: int, result: Any) -> Sequence[Any]:
+        """The leaves of a part's result, one for each collector. The first must be part 0's."""
+        leaves, treedef = _compat.flatten(result)
+        if not all(map(can_stack, leaves)):
+            _refuse_leaf(member, result)
+        if self._treedef is None:
+            root, cls = Cursor(result), Total if self.is_sum else Stack
+            self._treedef, self._rebuild = treedef, ordering.rebuilder(root, treedef.unflatten)
+            self.collectors = [cls(leaf.path, self.parts) for leaf in root.leaves()]
+        elif treedef != self._treedef:
+            leaves = self._leaves_by_name(member, result)
+        for collector, leaf in zip(self.collectors, leaves, strict=True):
+            collector.check(member, leaf)
+        return leaves
+
+    def _leaves_by_name(self, member: int, result: Any) -> list[Any]:
+        first = self._rebuild([0.0] * len(self.collectors))
+        leaves = ordering.leaves_by_name(Cursor(first), result)
+        if leaves is None:
+            example = jax.tree.map(lambda _: 0.0, result)
+            raise StructureError(
+                f"The results for {_name(0, self.parts)} and {_name(member, self.parts)} differ in "
+                "structure. Return the same structure for every part:"
+                + structural_summary(first, example)
             )
+        return leaves
+
+    def add(self, member: int, result: Any) -> None:
+        leaves = self.open(member, result)
+        for collector, leaf in zip(self.collectors, leaves, strict=True):
+            collector.add(member, leaf)
+
+    def combined(self) -> Any:
+        return self._rebuild([collector.result() for collector in self.collectors])
 
 
-def stack_leaf(outcomes: Sequence[Outcome], number: int) -> Any:
-    separate = _separate_values(outcomes, number)
-    segments = [
-        rows.Segment(each.members, each.together[number])
-        for each in outcomes
-        if number in each.together
-    ]
-    _require_bare(separate, outcomes[0].form.paths[number], "map_parts")
-    column = list(separate.values())
-    if not segments and not any(isinstance(value, jax.Array) for value in column):
-        return np.array(column)
-    if column:
-        segments.append(rows.Segment(list(separate), rows.join(column)))
-    return rows.merge(segments)
-
-
-def sum_leaf(outcomes: Sequence[Outcome], number: int) -> Any:
-    terms = [each.together[number] for each in outcomes if number in each.together]
-    separate = _separate_values(outcomes, number)
-    if any(isinstance(term, jax.Array) for term in (*terms, *separate.values())):
-        _require_bare(separate, outcomes[0].form.paths[number], "a sum with JAX arrays")
-    terms += separate.values()
-    # Python's `sum` would start from 0, and so send a host number to the device.
-    return functools.reduce(operator.add, map(_counted, terms))
-
-
-def _counted(term: Any) -> Any:
-    """Bools as ints, since adding two arrays of bools would give their `or`."""
-    return 0 + term if np.dtype(getattr(term, "dtype", type(term))).kind == "b" else term
-
-
-@functools.partial(jax.jit, inline=True)
-def sum_rows(block: Any) -> Any:
-    """What adding the rows to 0 gives: their own dtype and weak type, or for bools, a count."""
-    is_bool = block.dtype == bool
-    total = jnp.sum(block, axis=0, promote_integers=is_bool)
-    return rows.weaken(total) if is_bool or jax.typeof(block).weak_type else total
+def _refuse_leaf(member: int, result: Any) -> None:
+    leaf = next(each for each in Cursor(result).leaves() if not can_stack(each.value))
+    raise LeafError(
+        f"The result for part {member} holds a {type_name(leaf.value)} at {leaf.label}, not a "
+        "number or an array. Return its numbers, or pass its class to register_model."
+    )

@@ -1,0 +1,46 @@
+"""Traces the rule of a `custom_jvp` or `custom_vjp` call, so that rules can be compared.
+
+A jaxpr holds such a rule as a Python function, which JAX calls only when it differentiates. Two
+calls with equal jaxprs can so have different derivatives, if their rules read different numbers.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sapwood import _compat
+
+LAZY_PARAMETERS = {
+    "custom_jvp_call": ("jvp_jaxpr_fun",),
+    "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
+}
+"""For each primitive, the parameters that hold its rule."""
+
+
+def trace(primitive: Any, params: Mapping[str, Any], operand_types: Sequence[Any]) -> Any:
+    """The jaxpr of the call's derivative with respect to all of its inexact arguments."""
+    closed_over = params["num_consts"]
+    free = [n for n, each in enumerate(operand_types) if n >= closed_over and _is_inexact(each)]
+    result_types = list(filter(_is_inexact, params["call_jaxpr"].out_avals))
+    is_forward = primitive.name == "custom_jvp_call"
+
+    def derivative(operands: list[Any], direction: list[Any]) -> Any:
+        def call(values: list[Any]) -> Any:
+            moved = dict(zip(free, values, strict=True))
+            results = _compat.bind(primitive, [moved.get(*each) for each in enumerate(operands)], params)
+            return list(filter(_is_inexact, results))
+
+        point = [operands[n] for n in free]
+        if is_forward:
+            return jax.jvp(call, [point], [direction])
+        results, pull_back = jax.vjp(call, point)
+        return results, pull_back(direction)
+
+    direction_types = [operand_types[n] for n in free] if is_forward else result_types
+    return jax.make_jaxpr(derivative)(list(operand_types), direction_types)
+
+
+def _is_inexact(value: Any) -> bool:
+    return bool(jnp.issubdtype(value.dtype, jnp.inexact))

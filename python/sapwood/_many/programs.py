@@ -1,0 +1,260 @@
+"""Reads JAX operations into programs, whose keys say which of them do the same work.
+
+A `Program` is a list of steps with every constant taken out, including those hidden in a step's
+parameters: the literals of a loop's body, the start of a slice, a callback. Programs with equal keys
+differ only in those constants, so `replay` can run one of them on the constants of another.
+"""
+
+import itertools
+import operator
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from sapwood import _compat
+from sapwood._many import derivative_rules
+
+JITS = ("jit", "pjit")
+CALLBACKS = ("pure_callback", "io_callback", "debug_callback")
+
+_BODY_PARAMETERS = {
+    **dict.fromkeys((*JITS, "scan", "remat2"), ("jaxpr",)),
+    "cond": ("branches",),
+    "while": ("cond_jaxpr", "body_jaxpr"),
+}
+"""`replay` can build these operations again, around bodies that have other constants."""
+
+_RULE_REPEATS = 2
+"""A derivative rule usually calls its own function, so reading it would never end.
+
+It is followed into itself this many times, which covers a Hessian whatever the rule does.
+"""
+
+
+class Unrecordable(Exception):
+    """The operation must run at once, because it depends on more than a program can hold."""
+
+
+class Operation(NamedTuple):
+    """A primitive with its parameters, for operands of some types."""
+
+    primitive: Any
+    params: Mapping[str, Any]
+    operand_types: Sequence[Any]
+    key: int  # It is equal for operations that differ only in `hidden`.
+    hidden: Sequence[Any]  # These are the constants that the parameters hold.
+    bodies: Sequence["Program"]  # If there is anything in `hidden`, it is their constants in turn.
+
+
+class Step(NamedTuple):
+    operation: Operation
+    operands: Sequence[int]
+    result_types: Sequence[Any]
+    hidden_at: int  # The operation's hidden constants start here among the program's.
+    context: Any
+    source: Any
+
+
+class Program:
+    """Values are known by slots: inputs and results count up from 0, and constant `n` is `~n`."""
+
+    __slots__ = ("constants", "input_types", "key", "outputs", "size", "steps")
+
+    def __init__(self, input_types: Sequence[Any] = ()) -> None:
+        self.input_types = input_types
+        self.steps: list[Step] = []
+        self.constants: list[Any] = []
+        self.outputs: list[int] = []
+        self.key: list[Hashable] = [tuple(input_types)]
+        self.size = len(input_types)
+
+    def add_constant(self, value: Any, value_type: Any) -> int:
+        self.key.append((value_type, _source_of(value)))
+        self.constants.append(value)
+        return -len(self.constants)
+
+    def add_step(
+        self,
+        operation: Operation,
+        operands: Sequence[int],
+        result_types: Sequence[Any],
+        context: Any,
+        source: Any,
+    ) -> range:
+        hidden_at, first = len(self.constants), self.size
+        self.steps.append(Step(operation, operands, result_types, hidden_at, context, source))
+        self.key.append((operation.key, _compat.context_key(context), *operands))
+        self.constants += operation.hidden
+        self.size += len(result_types)
+        return range(first, self.size)
+
+    def finish(self, outputs: Iterable[int]) -> None:
+        self.outputs = list(outputs)
+        self.key.append(tuple(self.outputs))
+
+
+class _Read(NamedTuple):
+    program: Program
+    number: int  # It stands for the program's key.
+    jaxpr: Any
+
+
+def _source_of(value: Any) -> Hashable:
+    """Constants share a column only if they come from one place.
+
+    A fixed number in a column of free ones would get a derivative of zero, and zero times an
+    infinite slope is a NaN that the loop does not have.
+    """
+    if isinstance(value, _compat.Tracer):
+        return id(_compat.trace_of(value))
+    return value.sharding if isinstance(value, jax.Array) else None
+
+
+def value_key(constant: Any) -> Hashable:
+    """Equal only for interchangeable constants of one type. It tells 0.0 from -0.0."""
+    if callable(constant) or isinstance(constant, jax.Array):
+        return id(constant)
+    return np.asarray(constant).tobytes()
+
+
+class Reader:
+    """Makes operations and programs. Their keys can be compared with others from the same reader.
+
+    It keeps all that it has read alive, so that a key may use an object's id.
+    """
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self._jits: dict[Hashable, Operation] = {}
+        self._programs: dict[Hashable, _Read] = {}
+        self._known_by_id: list[Any] = []
+        self._open_rules: tuple[str, ...] = ()
+
+    def operation(
+        self, primitive: Any, params: Mapping[str, Any], operand_types: Sequence[Any]
+    ) -> Operation:
+        if primitive.name not in JITS:
+            return self._read_operation(primitive, params, operand_types)
+        # Nearly every `jax.numpy` function is a `jit`, whose parameters JAX has cached.
+        identity = self._open_rules, *map(id, params.values())
+        found = self._jits.get(identity)
+        if found is None:
+            found = self._jits[identity] = self._read_operation(primitive, params, operand_types)
+        return found
+
+    def _number(self, key: Hashable) -> int:
+        """A small stand-in for a key, which is much quicker to hash."""
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def _read_operation(
+        self, primitive: Any, params: Mapping[str, Any], operand_types: Sequence[Any]
+    ) -> Operation:
+        name, compared = primitive.name, dict(params)
+        hidden: Sequence[Any] = ()
+        bodies: list[Program] = []
+        if name in _BODY_PARAMETERS and _can_be_rebuilt(params):
+            for parameter in _BODY_PARAMETERS[name]:
+                value = params[parameter]
+                read = list(map(self._program, value if isinstance(value, tuple) else [value]))
+                bodies += (each.program for each in read)
+                compared[parameter] = tuple(each.number for each in read)
+            hidden = list(itertools.chain.from_iterable(body.constants for body in bodies))
+        elif name == "slice" and _can_start_anywhere(params, operand_types[0]):
+            hidden = compared.pop("start_indices")
+            compared["limit_indices"] = tuple(map(operator.sub, params["limit_indices"], hidden))
+        elif name in CALLBACKS:
+            hidden = [compared.pop("callback")]
+        elif name in derivative_rules.LAZY_PARAMETERS:
+            compared = self._with_rule_traced(primitive, params, operand_types)
+        parameters = ((each, self._key(value, bodies)) for each, value in compared.items())
+        key = self._number((primitive, *parameters, *operand_types))
+        return Operation(primitive, params, operand_types, key, hidden, bodies)
+
+    def _with_rule_traced(
+        self, primitive: Any, params: Mapping[str, Any], operand_types: Sequence[Any]
+    ) -> dict[str, Any]:
+        """The parameters of a call with a custom derivative, where its rule is known by its work."""
+        lazy = derivative_rules.LAZY_PARAMETERS[primitive.name]
+        compared = {name: value for name, value in params.items() if name not in lazy}
+        if params["symbolic_zeros"]:  # Such a rule may do other work when other inputs are fixed.
+            compared["identity"] = self._identity(params[lazy[0]])
+        rule, before = params[lazy[0]].debug_info.func_src_info, self._open_rules
+        if before.count(rule) < _RULE_REPEATS:
+            try:
+                traced = derivative_rules.trace(primitive, params, operand_types)
+            except Exception as error:
+                raise Unrecordable from error
+            self._open_rules = (*before, rule)
+            try:
+                compared["rule"] = self._program(traced)
+            finally:
+                self._open_rules = before
+        return compared
+
+    def _key(self, value: Any, bodies: list[Program]) -> Hashable:
+        """The key of a parameter that has to be the same throughout a kind."""
+        if _compat.is_jaxpr(value):
+            value = self._program(value)
+        if isinstance(value, _Read):
+            bodies.append(value.program)
+            return value.number, *map(value_key, value.program.constants)
+        if isinstance(value, tuple | list):
+            return tuple([self._key(item, bodies) for item in value])
+        if isinstance(value, float | complex | np.generic | np.ndarray):
+            return np.result_type(value), np.shape(value), value_key(value)
+        if _compat.is_lazy_function(value):  # It may close over values that do not exist yet.
+            raise Unrecordable
+        try:
+            hash(value)
+        except TypeError:
+            return self._identity(value)
+        return type(value), value
+
+    def _identity(self, value: Any) -> int:
+        self._known_by_id.append(value)
+        return id(value)
+
+    def _program(self, jaxpr: Any) -> _Read:
+        identity = self._open_rules, id(jaxpr)
+        if identity not in self._programs:
+            program = self._read_jaxpr(*_compat.with_constants(jaxpr))
+            self._programs[identity] = _Read(program, self._number(tuple(program.key)), jaxpr)
+        return self._programs[identity]
+
+    def _read_jaxpr(self, jaxpr: Any, constants: Sequence[Any]) -> Program:
+        if any(isinstance(value, _compat.Tracer) for value in constants):
+            raise Unrecordable
+        program = Program([variable.aval for variable in jaxpr.invars])
+        slots = {id(variable): slot for slot, variable in enumerate(jaxpr.invars)}
+        for variable, value in zip(jaxpr.constvars, constants, strict=True):
+            slots[id(variable)] = program.add_constant(value, variable.aval)
+
+        def slot_of(atom: Any) -> int:
+            return slots[id(atom)] if id(atom) in slots else program.add_constant(atom.val, atom.aval)
+
+        for each in jaxpr.eqns:
+            operation = self.operation(each.primitive, each.params, [v.aval for v in each.invars])
+            operands, types = list(map(slot_of, each.invars)), [v.aval for v in each.outvars]
+            made = program.add_step(operation, operands, types, each.ctx, each.source_info)
+            slots.update(zip(map(id, each.outvars), made, strict=True))
+        program.finish(map(slot_of, jaxpr.outvars))
+        return program
+
+
+def _can_be_rebuilt(params: Mapping[str, Any]) -> bool:
+    """Whether a call or a branch says nothing about devices, which building it again would lose."""
+    placements = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
+    is_placed = any(isinstance(each, jax.sharding.Sharding) for each in placements)
+    return not is_placed and not params.get("branches_platforms")
+
+
+def _can_start_anywhere(params: Mapping[str, Any], operand_type: Any) -> bool:
+    """Whether a dynamic slice would do as well. That hides a start that is out of range."""
+    bounds = zip(params["start_indices"], params["limit_indices"], operand_type.shape, strict=False)
+    return not any(operand_type.sharding.spec) and all(
+        all(isinstance(each, int | np.integer) for each in (start, limit, size))
+        and 0 <= start <= limit <= size < 2**31
+        for start, limit, size in bounds
+    )

@@ -1,0 +1,320 @@
+"""A JAX trace that notes the operations of one part after another, and runs them later, by kind.
+
+The user's function runs as it does in the loop, on the real part. Only its JAX operations are held
+back: each gives a `Pending` tracer, which has a type and no value, as any tracer under `jit` has.
+An operation that cannot be held back runs at once, after all that it depends on.
+
+A function may keep a result of its own, in a cache or a list. When its kind has run, each `Pending`
+that is still alive turns into a `_Settled`, through which JAX sees the real value.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from sapwood import _compat
+from sapwood._batching import rows
+from sapwood._many import replay
+from sapwood._many.kinds import Kind
+from sapwood._many.programs import Operation, Program, Reader, Unrecordable
+from sapwood._many.results import Results, ResultType, type_of, with_type
+
+_ORDERED_EFFECTS = frozenset({"OrderedDebugEffect", "OrderedIOEffect", "ErrorEffect"})
+_KNOWN_EFFECTS = _ORDERED_EFFECTS | {"DebugEffect", "IOEffect"}
+"""These are the effects of callbacks and checks, which a compiled loop keeps."""
+
+
+class Pending(_compat.TracerBase):
+    __slots__ = ("aval", "place", "slot")
+
+    def __init__(self, recorder: "Recorder", aval: Any, program: Program, slot: int) -> None:
+        self._trace, self.aval, self.slot = recorder, aval, slot
+        self.place: Any = program  # Once this is settled, it is the value.
+
+    def full_lower(self) -> Any:
+        return self
+
+    def _contents(self) -> tuple[()]:
+        return ()
+
+    def _origin_msg(self) -> str:
+        return "\nThe value was computed inside sum_parts or map_parts, while JAX was tracing."
+
+
+class _Settled(Pending):
+    __slots__ = ()
+
+    def __getattribute__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "place"), name)
+
+
+def _real(value: Any) -> Any:
+    while type(value) is _Settled:
+        value = object.__getattribute__(value, "place")
+    return value
+
+
+class _Waiting(NamedTuple):
+    """A kind that has not run yet."""
+
+    kind: Kind
+    outputs: Mapping[int, ResultType]  # The leaves of the result that its program gives.
+    kept: list[tuple[int, weakref.ref[Pending]]]  # A member's row, and a tracer that outlived it.
+
+
+class Recorder(_compat.Trace):
+    def __init__(self, outer: Any, results: Results, batch_size: int | None) -> None:
+        super().__init__()
+        self.requires_low = False  # The enclosing trace decides that, when the steps reach it.
+        self.parent_trace = outer
+        self._results, self._batch_size = results, batch_size
+        self._has_x64 = _compat.X64.value
+        self._reader = Reader()
+        self._abstract_results: dict[int, tuple[Sequence[Any], frozenset[str]]] = {}
+        self._waiting: dict[Hashable, _Waiting] = {}
+        self._ordered_kind: Kind | None = None  # The last one whose effects have an order.
+        self._begin()
+
+    def _begin(self) -> None:
+        self._program = Program()
+        self._effects: set[str] = set()
+        self._made: list[weakref.ref[Pending]] = []
+
+    def record(self, fn: Callable[[Any], Any], parts: Sequence[Any]) -> None:
+        """Call `fn` on each part, and give the answers to the results."""
+        try:
+            with _compat.within(self):
+                for member, part in enumerate(parts):
+                    self._file(member, self._close_program(member, fn(part)))
+        except Exception:
+            self._run_so_far()  # The caller may catch the error, and use what the function kept.
+            raise
+        else:
+            self._run_waiting()
+        finally:
+            self.invalidate()
+
+    def _close_program(self, member: int, result: Any) -> dict[int, ResultType]:
+        """End the part's program with the leaves of its result that are JAX's to combine."""
+        types, slots = {}, []
+        for number, leaf in enumerate(map(_real, self._results.open(member, result))):
+            collector = self._results.collectors[number]
+            if leaf_type := collector.type_on_device(leaf):
+                types[number] = leaf_type
+                slots.append(self._slot(self._current(leaf)))
+            else:
+                collector.add(member, leaf)
+        self._program.finish(slots)
+        return types
+
+    def _file(self, member: int, outputs: dict[int, ResultType]) -> None:
+        program = self._program
+        key = *program.key, *outputs.items()
+        waiting, is_ordered = self._waiting.get(key), bool(self._effects & _ORDERED_EFFECTS)
+        if waiting and is_ordered and waiting.kind is not self._ordered_kind:
+            self._run_waiting()  # Joining that kind would put this part's effects before others.
+            waiting = None
+        if waiting is None:
+            waiting = self._waiting[key] = _Waiting(Kind(program, bool(self._effects)), outputs, [])
+        if is_ordered:
+            self._ordered_kind = waiting.kind
+        waiting.kept.extend((len(waiting.kind.members), ref) for ref in self._made if ref() is not None)
+        waiting.kind.add(member, program.constants)
+        self._begin()
+
+    def _current(self, value: Any) -> Any:
+        """The value in a form that the present program can use."""
+        if type(value) is Pending and value._trace is self and value.place is not self._program:
+            self._run_waiting()
+        return _real(value)
+
+    def _slot(self, value: Any) -> int:
+        if type(value) is Pending and value._trace is self:
+            return value.slot
+        return self._program.add_constant(value, jax.typeof(value))
+
+    def _pending(self, aval: Any, slot: int) -> Pending:
+        tracer = Pending(self, aval, self._program, slot)
+        self._made.append(weakref.ref(tracer))
+        return tracer
+
+    def stage_value(self, value: Any) -> Any:
+        if isinstance(value, _compat.Tracer):
+            return value
+        if _compat.FOLDS_CONSTANTS.value or _compat.X64.value != self._has_x64:
+            return self.parent_trace.stage_value(value)
+        [value] = self._operands([value])
+        return self._pending(jax.typeof(value), self._slot(value))
+
+    def _operands(self, values: Sequence[Any]) -> list[Any]:
+        operands = []
+        for value in values:
+            if isinstance(value, _compat.Tracer):
+                value = self._current(value)
+            elif jax.export.is_symbolic_dim(value):
+                with _compat.within(self):
+                    value = value.dimension_as_value()
+            operands.append(value)
+        return operands
+
+    def _wants_value_now(self, operands: Sequence[Any]) -> bool:
+        """This is so under `jax.ensure_compile_time_eval`."""
+        is_folding = _compat.FOLDS_CONSTANTS.value
+        return is_folding and not any(isinstance(each, _compat.Tracer) for each in operands)
+
+    def process_primitive(self, primitive: Any, values: Any, params: Any, /) -> Any:
+        operands = self._operands(values)
+        if not self._wants_value_now(operands):
+            try:
+                operation = self._read(primitive, params, operands)
+            except Unrecordable:
+                self._run_so_far()
+            else:
+                results = self._add_step(operation, operands)
+                return results if primitive.multiple_results else results[0]
+        with _compat.within(self.parent_trace):
+            return primitive.bind(*map(_real, operands), **params)
+
+    def _read(self, primitive: Any, params: Any, operands: Sequence[Any]) -> Operation:
+        if _compat.X64.value != self._has_x64:
+            raise Unrecordable
+        operation = self._reader.operation(primitive, params, list(map(jax.typeof, operands)))
+        if operation.key not in self._abstract_results:
+            self._abstract_results[operation.key] = _abstract_result(operation)
+        return operation
+
+    def _add_step(self, operation: Operation, operands: Sequence[Any]) -> list[Pending]:
+        types, effects = self._abstract_results[operation.key]
+        self._effects |= effects
+        slots = list(map(self._slot, operands))
+        made = self._program.add_step(operation, slots, types, *_compat.context_and_source())
+        return list(map(self._pending, types, made))
+
+    def process_custom_jvp_call(
+        self, primitive: Any, fun: Any, rule: Any, values: Any, /, **options: Any
+    ) -> Any:
+        return self._custom_call(primitive, [fun, rule], values, options)
+
+    def process_custom_vjp_call(
+        self, primitive: Any, fun: Any, forward: Any, backward: Any, values: Any, /, **options: Any
+    ) -> Any:
+        return self._custom_call(primitive, [fun, forward, backward], values, options)
+
+    def _custom_call(self, primitive: Any, functions: Any, values: Any, options: Any) -> Any:
+        """These calls bring Python functions, which JAX first has to turn into an equation."""
+        operands = self._operands(values)
+
+        def call(*arguments: Any) -> Any:
+            return _compat.bind_functions(primitive, functions, arguments, options)
+
+        if not self._wants_value_now(operands):
+            try:
+                with _compat.within(self):
+                    staged = jax.make_jaxpr(call)(*map(jax.typeof, operands))
+                    [equation] = staged.jaxpr.eqns
+                    inputs = self._operands(_operands_of(equation, staged, operands))
+                    operation = self._read(primitive, equation.params, inputs)
+            except Exception:  # If it is the user's error, the enclosing trace raises it again.
+                _compat.forget_calls(functions)
+                self._run_so_far()
+            else:
+                # JAX expects either the function or its rule to have run, and not both.
+                if _compat.was_called(functions[1]):
+                    _compat.forget_calls(functions[:1])
+                return self._add_step(operation, inputs)
+        with _compat.within(self.parent_trace):
+            return call(*map(_real, operands))
+
+    def _passed_on(name: str) -> Callable[..., Any]:  # type: ignore[misc]
+        def process(self: "Recorder", *arguments: Any, **options: Any) -> Any:
+            self._run_waiting()
+            self._run_so_far()
+            return getattr(self.parent_trace, name)(*arguments, **options)
+
+        return process
+
+    process_call = _passed_on("process_call")
+    process_map = _passed_on("process_map")
+    process_shard_map = _passed_on("process_shard_map")
+    process_custom_transpose = _passed_on("process_custom_transpose")
+
+    @contextlib.contextmanager
+    def _outside(self) -> Iterator[None]:
+        """The state in which the loop began, which the function may have changed for a while."""
+        with _compat.within(self.parent_trace), _compat.X64(self._has_x64):
+            with _compat.FOLDS_CONSTANTS(False):
+                yield
+
+    def _run_so_far(self) -> None:
+        """Run all that is held back, up to the middle of the present part."""
+        self._run_waiting()
+        program, kept = self._program, [each for ref in self._made if (each := ref()) is not None]
+        self._begin()
+        with self._outside():
+            values = replay.evaluate(program, (), program.constants, [each.slot for each in kept])
+            self._settle(kept, values)
+
+    def _run_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, {}
+        with self._outside():
+            for each in waiting.values():
+                (self._run_alone if len(each.kind.members) == 1 else self._run_merged)(each)
+
+    def _run_alone(self, waiting: _Waiting) -> None:
+        program, [member] = waiting.kind.program, waiting.kind.members
+        kept = [each for _, ref in waiting.kept if (each := ref()) is not None]
+        wanted = program.outputs + [each.slot for each in kept]
+        values = replay.evaluate(program, (), program.constants, wanted)
+        for number, value in zip(waiting.outputs, values, strict=False):
+            self._results.collectors[number].add(member, value)
+        self._settle(kept, values[len(program.outputs) :])
+
+    def _run_merged(self, waiting: _Waiting) -> None:
+        kind, kept = waiting.kind, dict[int, dict[int, Pending]]()
+        for row, ref in waiting.kept:
+            if (tracer := ref()) is not None:
+                kept.setdefault(tracer.slot, {})[row] = tracer
+        slots = kind.program.outputs
+        if self._results.is_sum:
+            added = list(zip(slots, waiting.outputs.values(), strict=True))
+            values, blocks = kind.run(added, list(kept), self._batch_size)
+        else:
+            _, blocks = kind.run([], [*slots, *kept], self._batch_size)
+            values, blocks = blocks[: len(slots)], blocks[len(slots) :]
+        for (number, leaf_type), value in zip(waiting.outputs.items(), values, strict=True):
+            self._results.collectors[number].add_merged(kind.members, with_type(value, leaf_type))
+        for by_row, block in zip(kept.values(), blocks, strict=True):
+            tracers = list(by_row.values())
+            block = with_type(rows.take(block, list(by_row)), type_of(tracers[0]))
+            self._settle(tracers, rows.split(block))
+
+    def _settle(self, tracers: Sequence[Pending], values: Sequence[Any]) -> None:
+        for tracer, value in zip(tracers, values, strict=True):
+            is_traced = isinstance(value, _compat.Tracer)
+            tracer.place = value if is_traced else self.parent_trace.stage_value(value)
+            tracer._trace = None
+            tracer.__class__ = _Settled
+
+
+def _abstract_result(operation: Operation) -> tuple[Sequence[Any], frozenset[str]]:
+    """The types of an operation's results, and the names of its effects."""
+    primitive = operation.primitive
+    try:
+        result, effects = primitive.abstract_eval(*operation.operand_types, **operation.params)
+    except Exception as error:  # The enclosing trace raises the loop's own error.
+        raise Unrecordable from error
+    types = list(result) if primitive.multiple_results else [result]
+    names = frozenset(type(effect).__name__ for effect in effects)
+    are_arrays = all(isinstance(t, jax.core.ShapedArray) for t in (*types, *operation.operand_types))
+    if not are_arrays or not names <= _KNOWN_EFFECTS:
+        raise Unrecordable
+    return types, names
+
+
+def _operands_of(equation: Any, closed: Any, arguments: Sequence[Any]) -> list[Any]:
+    variables = *closed.jaxpr.constvars, *closed.jaxpr.invars
+    values = dict(zip(map(id, variables), (*closed.consts, *arguments), strict=True))
+    return [values[id(atom)] if id(atom) in values else atom.val for atom in equation.invars]
