@@ -82,6 +82,11 @@ def under_trace() -> bool:
     return current_trace() is not None
 
 
+def is_concrete(value: Any) -> bool:
+    """Whether the value is known, as it is under a `grad` with no `jit` around it."""
+    return not isinstance(value, Tracer) or value.to_concrete_value() is not None  # type: ignore[no-untyped-call]
+
+
 def trace_of(tracer: Any) -> object:
     return tracer._trace
 
@@ -96,6 +101,7 @@ Trace: Any = _core.Trace
 TracerBase: Any = Tracer
 _source_info: Any = sys.modules["jax._src.source_info_util"]
 _LazyFunction: type = sys.modules["jax._src.linear_util"].WrappedFun
+_JAXPR_TYPES = _core.Jaxpr, getattr(_core, "ClosedJaxpr", _core.Jaxpr)
 _interned_context = getattr(_core, "current_jaxpr_eqn_context", None)
 _TAKES_FUNCTIONS_FIRST = isinstance(_core.Primitive("probe").get_bind_params({}), tuple)
 
@@ -152,7 +158,7 @@ def forget_calls(lazy_functions: Sequence[Any]) -> None:
 
 
 def is_jaxpr(value: object) -> bool:
-    return isinstance(value, (_core.Jaxpr, _core.ClosedJaxpr))
+    return isinstance(value, _JAXPR_TYPES)
 
 
 def with_constants(jaxpr: Any) -> tuple[Any, Sequence[Any]]:

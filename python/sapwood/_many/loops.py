@@ -112,7 +112,7 @@ def _is_staging() -> bool:
     They run at once under a `grad` or `vmap` with no `jit` around it. There is then nothing to
     compile, and the function may read the values that it computes.
     """
-    return _compat.under_trace() and not jax.core.is_concrete(jax.lax.iota(np.int32, 1))
+    return _compat.under_trace() and not _compat.is_concrete(jax.lax.iota(np.int32, 1))
 
 
 def _run(
