@@ -3,6 +3,7 @@
 When a version of JAX is dropped or added, this should be the only module that has to change.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -146,7 +147,9 @@ def is_lazy_function(value: object) -> bool:
 
 
 def was_called(lazy_function: Any) -> bool:
-    return any(lazy_function.stores)
+    with suppress(sys.modules["jax._src.linear_util"].StoreException):
+        return bool([store.val for store in lazy_function.stores if store is not None])
+    return False
 
 
 def forget_calls(lazy_functions: Sequence[Any]) -> None:
@@ -169,6 +172,29 @@ def with_constants(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
 def jaxprs_in(equation: Any) -> list[Any]:
     """The bodies of a call, a branch or a loop."""
     return list(_core.jaxprs_in_params(equation.params))
+
+
+def _has_custom_jvp(jaxpr: Any) -> bool:
+    return any(
+        each.primitive.name == "custom_jvp_call" or any(map(_has_custom_jvp, jaxprs_in(each)))
+        for each in jaxpr.eqns
+    )
+
+
+@functools.cache
+def _scan_drops_custom_jvp() -> bool:
+    with jax.core.eval_context():
+        probe = jax.value_and_grad(lambda xs: jax.lax.map(jax.nn.relu, xs).sum())
+        return not _has_custom_jvp(jax.make_jaxpr(probe)(np.zeros(2, np.float32)))
+
+
+def is_changed_by_scan(body: Callable[[Any], Any], row: Any) -> bool:
+    """Whether `scan` would give this body another second derivative than a Python loop does.
+
+    JAX 0.10 and earlier forget a `custom_jvp` rule once they have taken the gradient of a `scan`.
+    The curvature of a function of `softplus(0)`, for one, is then wrong.
+    """
+    return _scan_drops_custom_jvp() and _has_custom_jvp(jax.make_jaxpr(body)(row))
 
 
 def result_treedef(traced: Any) -> Any:

@@ -261,7 +261,7 @@ def test_the_program_does_not_grow_with_the_parts(name):
         cost = cost_of(ours, [STAGES[name]], parameters)
         return jax.jit(jax.grad(cost)).lower(parameters.ravel()).as_text().count("\n")
 
-    assert lines(24) <= lines(12) + 5  # Twelve more parts would need at least a line each.
+    assert lines(48) <= lines(24) + 5  # Unmerged parts would need several lines each.
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

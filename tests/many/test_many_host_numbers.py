@@ -1,13 +1,13 @@
-"""Python and NumPy numbers that differ between parts act as they do in the loop."""
+"""Python and NumPy numbers that differ between parts act as in the loop, and the work is merged."""
 
 import math
-import numbers
+import operator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import Bag, Tuned, arr, assert_close, watched
+from support import Bag, Tuned, arr, assert_close
 
 import sapwood as sw
 
@@ -17,102 +17,96 @@ EPOCH = 2_459_000.0  # A Julian date. The nearest float32 numbers are a quarter 
 TIMES = EPOCH + np.linspace(0, 1, 7)
 
 
-def calls_to_agree(fn, parts, **options):
-    """Checks `map_parts` against the loop, under `jit`, and says how often it called `fn`."""
-    counted, calls = watched(fn)
-    found = jax.jit(lambda ps: sw.map_parts(counted, ps, **options))(parts)
-    assert_close(found, jax.jit(lambda ps: sw.stack([fn(part) for part in ps]))(parts))
-    return len(calls)
+def kinds(fn, parts):
+    """Checks `map_parts` against the loop, under `jit`, and counts the copies of the function."""
+    marked = lambda part: jnp.arcsinh(fn(part))
+    ours = jax.jit(lambda ps: sw.map_parts(marked, ps))
+    assert_close(ours(parts), jax.jit(lambda ps: sw.stack(list(map(marked, ps))))(parts))
+    return str(jax.make_jaxpr(ours)(parts)).count("= asinh")
 
 
 def tuned(*knobs):
     return [Tuned(n + 0.5, knob) for n, knob in enumerate(knobs)]
 
 
-@pytest.mark.parametrize("number", [float, np.float64, np.float32])
-def test_static_floats_share_a_trace(number):
-    assert calls_to_agree(lambda p: p.x * jnp.exp(p.knob), tuned(*map(number, range(5)))) == 1
-
-
-def test_static_floats_inside_a_tuple_share_a_trace():
-    assert calls_to_agree(lambda p: p.x * p.knob[1], tuned(("a", 1.5), ("a", 2.5))) == 1
+@pytest.mark.parametrize("number", [float, int, np.float64, np.float32])
+def test_static_numbers_share_a_kind(number):
+    assert kinds(lambda p: p.x * jnp.exp(p.knob), tuned(*map(number, range(5)))) == 1
 
 
 @pytest.mark.parametrize(
-    "need", [math.sqrt, np.log1p, int, {1.0: 3, 2.0: 4}.get, lambda x: len(f"{x**9}")]
+    "need",
+    [math.sqrt, np.log1p, int, {1.0: 3, 2.0: 4}.get, lambda x: len(f"{x**9}"), lambda x: x > 1],
 )
-def test_a_float_that_is_needed_concretely_splits_the_kind_by_its_value(need):
-    assert calls_to_agree(lambda p: p.x * need(p.knob), tuned(*[1.0, 2.0] * 5)) == 1 + 2
+def test_the_function_may_need_their_values(need):
+    assert kinds(lambda p: p.x * need(p.knob), tuned(*[1.0, 2.0] * 5)) == 1
 
 
-@pytest.mark.parametrize("need", [float, np.sqrt, lambda x: 2.0 if x > 1 else 3.0])
-def test_a_function_that_catches_the_error_still_gets_the_value(need):
-    def fn(part):
-        try:
-            return part.x * need(part.knob)
-        except TypeError:
-            return 0.0
-
-    assert calls_to_agree(fn, tuned(1.0, 2.0, 1.0, 2.0)) == 1 + 2
-
-
-def test_a_varied_power_has_the_loops_gradient_at_zero_and_below():
-    parts = [Tuned(x, n) for x in (-2.0, 0.0) for n in range(4)]
-    fn, calls = watched(lambda part: part.x**part.knob)
-    slopes = jax.jit(jax.grad(lambda ps: sw.sum_parts(fn, ps, vary="knob")))(parts)
-    assert_close(jax.tree.leaves(slopes), [0, 1, -4, 12, 0, 1, 0, 0])
-    assert len(calls) == 1
-
-
-def test_a_branch_splits_the_kind_in_two():
+def test_a_branch_makes_two_kinds():
     fn = lambda part: part.x * part.knob if part.knob > 4 else -part.x
-    assert calls_to_agree(fn, tuned(*map(float, range(10)))) == 1 + 2
+    assert kinds(fn, tuned(*map(float, range(10)))) == 2
 
 
-def test_a_branch_on_a_varied_int_gives_no_warning():
-    fn = lambda part: part.x / part.knob if part.knob else part.x
-    assert calls_to_agree(fn, tuned(*range(10)), vary="knob") == 1 + 2
+def test_each_power_is_a_kind():
+    assert kinds(lambda part: part.x**part.knob, tuned(*[2, 3, 4] * 3)) == 3
 
 
-@pytest.mark.parametrize(
-    "is_plain", [lambda x: isinstance(x, float), lambda x: isinstance(x, numbers.Real), np.isscalar]
-)
-def test_a_static_float_is_still_an_instance_of_float(is_plain):
-    fn = lambda part: part.x * (jnp.sin(part.knob) if is_plain(part.knob) else 0)
-    assert calls_to_agree(fn, tuned(1.0, 2.0, 3.0)) == 1
+def test_monomials_have_their_slope_and_curvature_at_zero():
+    terms = tuned(*range(5))
+    polynomial = lambda x: sw.sum_parts(lambda term: term.x * x**term.knob, terms, vary="knob")
+    derivatives = polynomial, jax.grad(polynomial), jax.hessian(polynomial)
+    assert [jax.jit(each)(0.0) for each in derivatives] == [0.5, 1.5, 5]
+
+
+def test_a_number_keeps_its_type():
+    fn = lambda part: part.x * (type(part.knob) is float)
+    assert_close(jax.jit(lambda ps: sw.map_parts(fn, ps))(tuned(1.0, 2, 3.0)), [0.5, 0, 2.5])
 
 
 def test_signed_zeros_and_nan_are_told_apart():
-    calls_to_agree(lambda p: jnp.copysign(p.x, p.knob), tuned(0.0, -0.0))
-    calls_to_agree(lambda p: p.x * jnp.isnan(p.knob), tuned(math.nan, 1.0, math.nan))
+    assert kinds(lambda p: jnp.copysign(p.x, p.knob), tuned(0.0, -0.0)) == 1
+    assert kinds(lambda p: p.x * jnp.isnan(p.knob), tuned(math.nan, 1.0, math.nan)) == 1
 
 
-def test_host_arithmetic_keeps_float64():
-    parts = tuned(*(EPOCH + n / 10 for n in range(5)))
-    assert calls_to_agree(lambda p: p.x * jnp.sin(TIMES - p.knob), parts) == 1
-    assert calls_to_agree(lambda p: p.x * ((TIMES - p.knob) ** 2)[1:].mean(), parts) == 1
-    assert calls_to_agree(lambda p: p.x * (p.knob - round(p.knob, 0)), parts) == 1
+@pytest.mark.parametrize(
+    "hours",
+    [
+        lambda window: operator.sub(*window),
+        lambda window: (window.copy() - EPOCH).sum(),
+        lambda window: (window.ravel() - EPOCH).sum(),
+        lambda window: (np.squeeze(window.reshape(-1, 1)) - EPOCH).sum(),
+        lambda window: np.searchsorted(window, EPOCH + 0.05),
+        lambda window: divmod(window[0], 0.7)[1],
+        lambda window: jnp.sin(TIMES - window[0]),
+    ],
+)
+def test_host_arithmetic_keeps_float64(hours):
+    windows = {n: EPOCH + np.array([0.01, 0.07]) + 0.01 * n for n in range(5)}
+    assert kinds(lambda part: part.x * hours(windows[part.knob]), tuned(*windows)) == 1
 
 
 def test_numbers_beyond_the_range_of_jax_can_be_scaled_first():
-    assert calls_to_agree(lambda p: p.x * (p.knob / 1e45), tuned(1e45, 3e45, 5e45)) == 1
-    with pytest.warns(sw.SapwoodWarning, match="leave knob out of vary="):
-        calls_to_agree(lambda p: p.x * (p.knob % 7), tuned(2**70, 2**71), vary="knob")
+    assert kinds(lambda p: p.x * (p.knob / 1e45), tuned(1e45, 3e45, 5e45)) == 1
+    assert kinds(lambda p: p.x * (p.knob % 7), tuned(2**70, 2**71)) == 1
+
+
+@pytest.mark.parametrize("holder", [int, np.int64, lambda n: np.array([n, 5_000_000_000])])
+def test_large_ints_become_floats_without_wrapping(holder):
+    counts = [holder(3_000_000_000 + 1000 * n) for n in range(3)]
+    found = jax.jit(lambda: sw.map_parts(lambda count: jnp.asarray(count, float), counts))()
+    assert_close(found, np.array(counts, float))
 
 
 def test_results_that_never_needed_jax_stay_on_the_host():
     parts = [Bag(x=0.1 * n) for n in range(4)]
-    stacked = sw.map_parts(lambda part: part.x / 3, parts)
-    assert type(stacked) is np.ndarray and stacked.tolist() == [part.x / 3 for part in parts]
-    assert sw.sum_parts(lambda part: part.x / 4, parts) == pytest.approx(0.15, rel=1e-15)
 
+    def check():
+        stacked = sw.map_parts(lambda part: part.x / 3, parts)
+        assert type(stacked) is np.ndarray and stacked.tolist() == [part.x / 3 for part in parts]
+        assert sw.sum_parts(lambda part: part.x / 4, parts) == sum(part.x / 4 for part in parts)
 
-def test_a_fixed_number_joins_the_free_ones():
-    parameters = sw.Parameters([Bag(x=n + 0.1) for n in range(4)], fixed="[2].x")
-    fn, calls = watched(lambda part: jnp.sin(part.x))
-    found = jax.jit(lambda v: sw.map_parts(fn, parameters.unravel(v)))(parameters.ravel())
-    assert_close(found, np.sin(np.arange(4) + 0.1))
-    assert len(calls) == 1
+    check()
+    jax.make_jaxpr(check)()
 
 
 def test_a_fixed_date_among_free_numbers_keeps_its_precision():
@@ -121,35 +115,15 @@ def test_a_fixed_date_among_free_numbers_keeps_its_precision():
     assert_close(jax.jit(offsets)(parameters.ravel())[1], TIMES - (EPOCH + 0.1))
 
 
+def test_a_fixed_number_has_no_slope_to_multiply_by_infinity():
+    parameters = sw.Parameters([Bag(x=x, y=1.0) for x in (4.0, 0.0, 1.0)], fixed="[1].x")
+    fn = lambda part: jnp.sqrt(part.x) * part.y
+    slopes = jax.jit(jax.jacfwd(lambda v: sw.sum_parts(fn, parameters.unravel(v))))
+    assert_close(slopes(parameters.ravel()), [0.25, 2, 0, 0.5, 1])
+
+
 def test_nested_calls_keep_float64():
     dates = [EPOCH + n / 10 for n in range(3)]
+    across = lambda date: sw.sum_parts(lambda other: arr(1)[0] * (date - other), dates)
     expected = [sum(date - other for other in dates) for date in dates]
-    scaled = lambda number: arr(1)[0] * number
-    across = lambda date: sw.sum_parts(lambda other: scaled(date - other), dates)
-    assert_close(sw.map_parts(across, dates), expected)
-    inside = lambda group: sw.sum_parts(lambda date: scaled(date - EPOCH), group)
-    assert_close(sw.map_parts(inside, [dates, dates[::-1]]), [0.3, 0.3])
-
-
-def test_a_float64_result_too_large_to_keep_is_warned_of():
-    grid, parts = np.linspace(0, 1, 1 << 20), tuned(*map(float, range(5)))
-    total = lambda grid: sw.sum_parts(lambda part: jnp.mean(grid - part.knob), parts)
-    was_enabled = jax.config.jax_enable_x64
-    jax.config.update("jax_enable_x64", False)
-    try:
-        with pytest.warns(sw.SapwoodWarning, match="float32.*jnp.asarray"):
-            assert_close(total(grid), -7.5)
-        assert_close(total(jnp.asarray(grid)), -7.5)
-    finally:
-        jax.config.update("jax_enable_x64", was_enabled)
-
-
-def test_a_function_that_flattens_its_part_gets_the_loops_leaves():
-    class Scaled:
-        def __init__(self, x, scale):
-            self.x, self.scale = x, scale
-
-    sw.register_model(Scaled, static="scale")
-    parts = [Scaled(n + 0.5, n + 2.0) for n in range(3)]
-    calls_to_agree(lambda part: sum(jax.tree.leaves(part)), parts)
-    calls_to_agree(jax.jit(lambda part: part.x * part.scale), parts)
+    assert_close(jax.jit(lambda: sw.map_parts(across, dates))(), expected)

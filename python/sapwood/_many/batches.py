@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from sapwood import _compat
 from sapwood._batching import rows
 
 Outputs = tuple[list[Any], list[Any]]
@@ -67,8 +68,19 @@ def _in_batches(for_batch: Callable[[Any], Outputs], columns: Any, size: int) ->
     count = _length(columns)
     head = count % size or size  # The first batch takes the remainder, and starts the totals.
     shape = (count - head) // size, size
-    totals, first = for_batch(jax.tree.map(lambda block: block[:head], columns))
+    first_batch = jax.tree.map(lambda block: block[:head], columns)
+    totals, first = for_batch(first_batch)
     batches = jax.tree.map(lambda block: block[head:].reshape(shape + block.shape[1:]), columns)
-    totals, others = jax.lax.scan(add_batch, totals, batches)
+    scan = _unrolled if _compat.is_changed_by_scan(for_batch, first_batch) else jax.lax.scan
+    totals, others = scan(add_batch, totals, batches)
     others = [block.reshape((count - head, *block.shape[2:])) for block in others]
     return totals, list(map(jnp.concatenate, zip(first, others, strict=True)))
+
+
+def _unrolled(add_batch: Callable[[Any, Any], Outputs], totals: Any, batches: Any) -> Outputs:
+    """What `scan` gives, from a Python loop."""
+    results = []
+    for index in range(_length(batches)):
+        totals, stacked = add_batch(totals, jax.tree.map(operator.itemgetter(index), batches))
+        results.append(stacked)
+    return totals, list(map(rows.join, zip(*results, strict=True)))

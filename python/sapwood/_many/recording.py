@@ -178,12 +178,14 @@ class Recorder(_compat.Trace):
         with _compat.within(self.parent_trace):
             return primitive.bind(*map(_real, operands), **params)
 
-    def _read(self, primitive: Any, params: Any, operands: Sequence[Any]) -> Operation:
+    def _read(
+        self, primitive: Any, params: Any, operands: Sequence[Any], equation: Any = None
+    ) -> Operation:
         if _compat.X64.value != self._has_x64:
             raise Unrecordable
         operation = self._reader.operation(primitive, params, list(map(jax.typeof, operands)))
         if operation.key not in self._abstract_results:
-            self._abstract_results[operation.key] = _abstract_result(operation)
+            self._abstract_results[operation.key] = _abstract_result(operation, equation)
         return operation
 
     def _add_step(self, operation: Operation, operands: Sequence[Any]) -> list[Pending]:
@@ -216,7 +218,7 @@ class Recorder(_compat.Trace):
                     staged = jax.make_jaxpr(call)(*map(jax.typeof, operands))
                     [equation] = staged.jaxpr.eqns
                     inputs = self._operands(_operands_of(equation, staged, operands))
-                    operation = self._read(primitive, equation.params, inputs)
+                    operation = self._read(primitive, equation.params, inputs, equation)
             except Exception:  # If it is the user's error, the enclosing trace raises it again.
                 _compat.forget_calls(functions)
                 self._run_so_far()
@@ -299,14 +301,17 @@ class Recorder(_compat.Trace):
             tracer.__class__ = _Settled
 
 
-def _abstract_result(operation: Operation) -> tuple[Sequence[Any], frozenset[str]]:
+def _abstract_result(operation: Operation, equation: Any) -> tuple[Sequence[Any], frozenset[str]]:
     """The types of an operation's results, and the names of its effects."""
-    primitive = operation.primitive
-    try:
-        result, effects = primitive.abstract_eval(*operation.operand_types, **operation.params)
-    except Exception as error:  # The enclosing trace raises the loop's own error.
-        raise Unrecordable from error
-    types = list(result) if primitive.multiple_results else [result]
+    if equation is not None:
+        types, effects = [variable.aval for variable in equation.outvars], equation.effects
+    else:
+        primitive = operation.primitive
+        try:
+            result, effects = primitive.abstract_eval(*operation.operand_types, **operation.params)
+        except Exception as error:  # The enclosing trace raises the loop's own error.
+            raise Unrecordable from error
+        types = list(result) if primitive.multiple_results else [result]
     names = frozenset(type(effect).__name__ for effect in effects)
     are_arrays = all(isinstance(t, jax.core.ShapedArray) for t in (*types, *operation.operand_types))
     if not are_arrays or not names <= _KNOWN_EFFECTS:
