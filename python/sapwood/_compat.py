@@ -107,6 +107,16 @@ _interned_context = getattr(_core, "current_jaxpr_eqn_context", None)
 _TAKES_FUNCTIONS_FIRST = isinstance(_core.Primitive("probe").get_bind_params({}), tuple)
 
 
+def add_alias(tracer: Any, alias: object) -> None:
+    """Let an object that forwards to the tracer pass for it, where JAX knows tracers by their id."""
+    frame = getattr(tracer._trace, "frame", None)
+    if frame is not None and hasattr(frame, "tracer_to_var"):  # JAX 0.6.2 has this table.
+        with within(tracer._trace):  # No two entries may share a variable.
+            twin = jax.lax.optimization_barrier(tracer)
+        frame.tracer_to_var[id(alias)] = frame.tracer_to_var.pop(id(twin))
+        frame.tracers.append(alias)
+
+
 def context_and_source() -> tuple[Any, Any]:
     """The settings that an equation made now would carry, and where in the code it comes from."""
     if _interned_context:

@@ -107,7 +107,7 @@ def test_random_keys_are_mapped(run):
 )
 def test_each_part_keeps_its_settings(run, knobs):
     parts = [Tuned(arr(n), knobs[n % 2]) for n in range(6)]
-    fn = lambda part: part.x[0] + 10 * (part.knob is knobs[1])
+    fn = lambda part: part.x[0] + 10 * (repr(part.knob) == repr(knobs[1]))
     assert_close(run(sw.map_parts, fn, parts), [0, 11, 2, 13, 4, 15])
 
 

@@ -26,6 +26,9 @@ WIDEST = 32
 _ROWS_PER_STEP = 64
 """Outside a trace. More would lengthen the first call, and fewer every later one."""
 
+_BRANCHES = 8
+"""The scalars that `_stack_of_rows` joins in one step. From 4 to 16 compile about as soon."""
+
 _PYTHON_ZERO = {"f": 0.0, "i": 0, "c": 0j}
 
 
@@ -142,11 +145,26 @@ def standing_for_rows(arguments: Iterable[Any]) -> Iterator[None]:
 
 @jax.jit
 def _stack_of_rows(rows: Sequence[Any]) -> Any:
-    return _in_chunks(_stack, rows)
+    """Stack scalars a few at a time, so that their gradient is taken apart a few at a time.
+
+    XLA compiles a kernel for each distinct slice that a program returns, which takes seconds for a
+    few hundred. The barriers stop it from fusing the levels, so that the same few slices recur.
+    """
+    if len(rows) <= _BRANCHES:
+        return jax.lax.optimization_barrier(jnp.stack(rows))
+    size = _BRANCHES
+    while size * _BRANCHES < len(rows):
+        size *= _BRANCHES
+    chunks = [_stack_of_rows(rows[at : at + size]) for at in range(0, len(rows), size)]
+    return jax.lax.optimization_barrier(jnp.concatenate(chunks))
 
 
 def is_stack_of_rows(equation: Any) -> bool:
-    return bool(equation.params.get("name") == "_stack_of_rows")
+    """A derivative or a batch of that operation has its name too, but other shapes."""
+    if equation.params.get("name") != "_stack_of_rows":
+        return False
+    shapes = [variable.aval.shape for variable in (*equation.invars, *equation.outvars)]
+    return shapes == [()] * len(equation.invars) + [(len(equation.invars),)]
 
 
 @functools.partial(jax.jit, inline=True)
@@ -217,6 +235,8 @@ def join(column: Sequence[Any], after_stacking: Callable[[Any], Any] = lambda bl
         segments.append(Segment(positions, after_stacking(stacked)))
     if separate:
         separate.sort()
-        stacked = _in_chunks(_stack, [column[position] for position in separate])
+        values = [column[position] for position in separate]
+        are_traced_scalars = isinstance(values[0], _compat.Tracer) and values[0].ndim == 0
+        stacked = _stack_of_rows(values) if are_traced_scalars else _in_chunks(_stack, values)
         segments.append(Segment(separate, after_stacking(stacked)))
     return merge(segments)

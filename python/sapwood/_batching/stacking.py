@@ -23,13 +23,13 @@ from sapwood._rules.leaves import can_stack
 _Tree = TypeVar("_Tree")
 
 
-def one_of_each_type(column: Sequence[Any]) -> Collection[Any]:
+def _one_of_each_type(column: Sequence[Any]) -> Collection[Any]:
     """A sample on which to run the checks that depend only on a value's type."""
     return dict(zip(map(type, column), column, strict=True)).values()
 
 
 def _stack_column(column: Sequence[Any], leaf: Cursor) -> Any:
-    one_of_each = one_of_each_type(column)
+    one_of_each = _one_of_each_type(column)
     for item in one_of_each:
         if not can_stack(item):
             raise LeafError(

@@ -31,7 +31,6 @@ def _load(module: str, name: str) -> Any:
 
 class AutofitAdapter(adapters.Adapter):
     _awaited_package = "autofit"
-    _serial_names = ("id",)  # autofit copies the model's id to the instance, whatever its class.
 
     def __init__(self) -> None:
         self.warned: set[type] = set()

@@ -65,6 +65,7 @@ def _join(column: Sequence[Any]) -> Any:
     if any(isinstance(value, jax.Array) for value in column):
         with jax.core.eval_context():  # The compiled program then has one constant, not many.
             return rows.join(column)
-    dtype = jax.typeof(column[0]).dtype
+    value_type = jax.typeof(column[0])
     with np.errstate(over="ignore"):
-        return np.array([np.asarray(value).astype(dtype, copy=False) for value in column])
+        block = np.array([np.asarray(each).astype(value_type.dtype, copy=False) for each in column])
+    return rows.compiled_weaken(block) if value_type.weak_type else block

@@ -71,7 +71,7 @@ class Program:
         self.size = len(input_types)
 
     def add_constant(self, value: Any, value_type: Any) -> int:
-        self.key.append((value_type, _source_of(value)))
+        self.key.append((value_type, source_of(value)))
         self.constants.append(value)
         return -len(self.constants)
 
@@ -101,7 +101,7 @@ class _Read(NamedTuple):
     jaxpr: Any
 
 
-def _source_of(value: Any) -> Hashable:
+def source_of(value: Any) -> Hashable:
     """Constants share a column only if they come from one place.
 
     A fixed number in a column of free ones would get a derivative of zero, and zero times an

@@ -296,7 +296,8 @@ class Recorder(_compat.Trace):
     def _settle(self, tracers: Sequence[Pending], values: Sequence[Any]) -> None:
         for tracer, value in zip(tracers, values, strict=True):
             is_traced = isinstance(value, _compat.Tracer)
-            tracer.place = value if is_traced else self.parent_trace.stage_value(value)
+            tracer.place = value if is_traced else jax.lax.optimization_barrier(value)
+            _compat.add_alias(tracer.place, tracer)
             tracer._trace = None
             tracer.__class__ = _Settled
 

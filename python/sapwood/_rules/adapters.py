@@ -20,8 +20,6 @@ class Adapter:
     """
 
     model_types: tuple[type, ...] = ()
-    # The library numbers each part that it builds with these static ints. See `serial_names`.
-    _serial_names: tuple[str, ...] = ()
     # These classes only hold a model's parts, so `derived=True` passes over them.
     _container_types: tuple[type, ...] = ()
     # A built-in adapter lies idle until someone else has imported this package.
@@ -77,11 +75,6 @@ def _is_imported(package: str) -> bool:
 
 def active() -> list[Adapter]:
     return [a for a in _adapters[:] if not a._awaited_package or _is_imported(a._awaited_package)]
-
-
-def serial_names() -> set[str]:
-    """Attributes that would make every part a kind of its own, if `map_parts` split by them."""
-    return {name for adapter in active() for name in adapter._serial_names}
 
 
 def is_container_class(cls: type) -> bool:
