@@ -22,7 +22,12 @@ import sapwood as sw
 X = np.linspace(0, 10, 256, dtype="f4")
 DATA = np.sin(X) ** 2
 LONGEST_LOOP = 100  # With more parts than this, the loop's first call takes minutes.
-COLOURS = {"the loop": "#0072b2", "sum_parts": "#d55e00", "arrays by hand": "#000000"}
+COLOURS = {
+    "the loop": "#0072b2",
+    "sum_parts": "#d55e00",
+    "alike=True": "#e69f00",
+    "arrays by hand": "#000000",
+}
 
 
 def gaussian(height, centre, width):
@@ -71,7 +76,8 @@ def _ways(count, model_from, argument):
     def loss(add, argument):
         return misfit(add(lambda peak: peak.curve(), model_from(argument)))
 
-    adders = {"sum_parts": sw.sum_parts} | ({"the loop": loop} if count <= LONGEST_LOOP else {})
+    adders = {"sum_parts": sw.sum_parts, "alike=True": functools.partial(sw.sum_parts, alike=True)}
+    adders |= {"the loop": loop} if count <= LONGEST_LOOP else {}
     return {name: (functools.partial(loss, add), argument) for name, add in adders.items()}
 
 
@@ -103,6 +109,33 @@ def gaussian_expansion(count):
         image = add(lambda each: each.image_2d_from(grid=grid, xp=jnp).array, basis.profile_list)
         return jnp.mean((image - 1) ** 2)
 
+    return _autofit_ways(model, loss)
+
+
+def lens_cluster(count):
+    """Galaxies that each have a fixed centre and radii, and whose masses follow one free scale."""
+    import autofit as af
+    import autolens as al
+
+    rng = np.random.default_rng(0)
+    scale, galaxies = af.UniformPrior(lower_limit=0.0, upper_limit=2.0), []
+    for light in rng.uniform(0.05, 1, count).tolist():
+        centre, size = tuple(rng.uniform(-30, 30, 2).tolist()), light**0.5
+        radii = {"ra": 0.1 * size, "rs": 10 * size}
+        mass = af.Model(al.mp.dPIEMassB0Sph, centre=centre, b0=scale * size, **radii)
+        galaxies.append(af.Model(al.Galaxy, redshift=0.5, mass=mass))
+    model = sw.register_model(af.Collection(galaxies=af.Collection(galaxies)))
+    images = al.Grid2DIrregular(rng.uniform(-25, 25, (100, 2)))
+
+    def loss(add, vector):
+        deflect = lambda galaxy: galaxy.deflections_yx_2d_from(grid=images, xp=jnp).array
+        deflections = add(deflect, model.instance_from_vector(vector, xp=jnp).galaxies)
+        return jnp.mean((images.array - deflections) ** 2)
+
+    return _autofit_ways(model, loss)
+
+
+def _autofit_ways(model, loss):
     vector = jnp.asarray(model.vector_from_unit_vector([0.6] * model.prior_count))
     adders = {"sum_parts": sw.sum_parts, "the loop": loop}
     return {name: (functools.partial(loss, add), vector) for name, add in adders.items()}
@@ -169,12 +202,35 @@ def fits(most):
     """For each case of at most this many parts, and each way to write it: times and memory."""
     cases = [(from_unravel, count) for count in (3, 10, 30, 100, 300, 1_000, 10_000)]
     cases += [(from_unpack, 100), (from_unpack, 1_000), (separate_leaves, 100)]
-    cases += [(gaussian_expansion, 30)] if importlib.util.find_spec("autogalaxy") else []
+    if importlib.util.find_spec("autolens"):
+        cases += [(gaussian_expansion, 30), (lens_cluster, 188)]
     return [
         {"case": case.__name__.replace("_", " "), "parts": count, "ways": measure(case, count)}
         for case, count in cases
         if count <= most
     ]
+
+
+def gradient_by_the_model(count, rounds=SLOW_ROUNDS):
+    """Seconds for the first call of a gradient that is a model, and of one that is a vector."""
+    model = peaks(count)
+    parameters = sw.Parameters(model)
+    cost = lambda parts: misfit(sw.sum_parts(lambda peak: peak.curve(), parts))
+    ways = {
+        "through unravel": (jax.jit, lambda v: cost(parameters.unravel(v)), parameters.ravel()),
+        "sw.jit of the model": (sw.jit, cost, model),
+        "jax.jit of the model": (jax.jit, cost, model),
+    }
+    first = dict.fromkeys(ways, np.inf)
+    for _ in range(rounds):
+        for name, (jit, fn, argument) in ways.items():
+            jax.clear_caches()
+            call = functools.partial(jit(jax.grad(fn)), argument)
+            first[name] = min(first[name], seconds(lambda call=call: jax.block_until_ready(call())))
+    return {
+        name: {"first call, s": time, "times as long": time / first["through unravel"]}
+        for name, time in first.items()
+    }
 
 
 def _splitting_and_joining(count):

@@ -113,6 +113,7 @@ def main():
         "threshold": lambda: scaling.packing_threshold([16, 256, 1024, 4096, 16384, 65536]),
         "walks": lambda: scaling.walks([1_000, 10_000, 100_000]),
         "parts": lambda: many_parts.fits(options.parts),
+        "gradient": lambda: many_parts.gradient_by_the_model(min(options.parts, 240)),
         "eager": lambda: many_parts.outside_a_trace([max(options.parts // 10, 1), options.parts]),
         "example": jobs.example,
         "fit": jobs.fit,

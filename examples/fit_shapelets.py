@@ -63,8 +63,8 @@ class Galaxy:
         highest = max(max(s.n, s.m) for s in self.shapelets)  # ints stay concrete under jit
         zoom = (highest + 1) ** (1 / 3)  # Higher orders reach further, so they can be finer.
         along, across = (gauss_hermite(highest, zoom * u) for u in self.ellipse.coordinates(x, y))
-        # With the orders varied, one trace serves all the shapelets.
-        return sw.sum_parts(lambda s: s.image(along, across), self.shapelets, vary=("n", "m"))
+        # The shapelets differ only in their numbers, so JAX compiles one for all of them.
+        return sw.sum_parts(lambda s: s.image(along, across), self.shapelets)
 
 
 @sw.dataclass(frozen=True)

@@ -110,6 +110,13 @@ def watched(fn):
     return counting(fn, jit=lambda traced: traced)
 
 
+def count_kinds(fn, argument, make_parts=list):
+    """How many copies of the function `map_parts` compiles. Each is marked by a rare operation."""
+    marked = lambda part: jnp.arcsinh(fn(part))
+    traced = jax.make_jaxpr(lambda each: sw.map_parts(marked, make_parts(each)))(argument)
+    return str(traced).count("= asinh")
+
+
 def profile(action, on_event):
     """Report each call and return that the action makes, and none that the collector would add.
 

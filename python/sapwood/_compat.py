@@ -108,7 +108,7 @@ _TAKES_FUNCTIONS_FIRST = isinstance(_core.Primitive("probe").get_bind_params({})
 
 
 def add_alias(tracer: Any, alias: object) -> None:
-    """Let an object that forwards to the tracer pass for it, where JAX knows tracers by their id."""
+    """Let an object that forwards to the tracer pass for it, where JAX knows tracers by id."""
     frame = getattr(tracer._trace, "frame", None)
     if frame is not None and hasattr(frame, "tracer_to_var"):  # JAX 0.6.2 has this table.
         with within(tracer._trace):  # No two entries may share a variable.

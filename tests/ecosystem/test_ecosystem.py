@@ -25,11 +25,11 @@ from support import (
     arr,
     assert_close,
     assert_same_tree,
+    count_kinds,
     leaves,
     raises,
     run_script,
     structure,
-    watched,
 )
 
 import sapwood as sw
@@ -306,11 +306,10 @@ class FlaxLine:
     offset: float = flax.struct.field(pytree_node=False)
 
 
-def test_other_libraries_nodes_are_summed_with_one_trace_for_each_class():
+def test_other_libraries_nodes_are_summed_as_one_kind():
     lines = [cls(arr(n), n / 2) for n in range(4) for cls in (EquinoxLine, FlaxLine)]
     curve = lambda line: jnp.sin(line.slope * X + line.offset).sum()
-    counted, calls = watched(curve)
-    found = jax.jit(jax.value_and_grad(lambda parts: sw.sum_parts(counted, parts)))(lines)
+    found = jax.jit(jax.value_and_grad(lambda parts: sw.sum_parts(curve, parts)))(lines)
     expected = jax.value_and_grad(lambda parts: sum(map(curve, parts)))(lines)
-    assert len(calls) == 2
+    assert count_kinds(curve, lines) == 1
     np.testing.assert_allclose(np.hstack(leaves(found)), np.hstack(leaves(expected)), atol=1e-4)

@@ -16,6 +16,7 @@ from saved import assert_identical, round_trip
 from support import (
     TESTS,
     assert_close,
+    count_kinds,
     counting,
     leaves,
     rebuilt,
@@ -23,7 +24,6 @@ from support import (
     structure,
     through_jit,
     warnings_of,
-    watched,
 )
 
 import sapwood as sw
@@ -181,21 +181,38 @@ def test_the_page_in_the_manual(monkeypatch, tmp_path):
     run_page("docs/autofit.md", monkeypatch, tmp_path)
 
 
-def test_a_gaussian_expansion_is_summed_with_one_trace():
-    model = sw.register_model(ag.model_util.mge_model_from(mask_radius=3.0, total_gaussians=6))
+def gaussian_expansion():
+    model = ag.model_util.mge_model_from(mask_radius=3.0, total_gaussians=6)
+    return model, "profile_list", "image_2d_from"
+
+
+def lens_cluster():
+    """Each galaxy has a fixed centre and radii of its own, and all follow one free scale."""
+    scale = af.UniformPrior(lower_limit=0.0, upper_limit=2.0)
+    masses = [
+        af.Model(ag.mp.dPIEMassB0Sph, centre=(n / 3, -n / 5), ra=n / 9, rs=3.0 + n, b0=scale * n)
+        for n in (1.0, 2.0, 3.0, 4.0)
+    ]
+    galaxies = af.Collection([af.Model(ag.Galaxy, redshift=0.5, mass=mass) for mass in masses])
+    return af.Collection(galaxies=galaxies), "galaxies", "deflections_yx_2d_from"
+
+
+@pytest.mark.parametrize("case", [gaussian_expansion, lens_cluster])
+def test_the_parts_of_a_real_model_are_one_kind(case):
+    model, attribute, method = case()
+    sw.register_model(model)
     grid = ag.Grid2D.uniform(shape_native=(8, 8), pixel_scales=0.5, over_sample_size=1)
     vector = jnp.asarray(model.vector_from_unit_vector([0.6] * model.prior_count))
-    image = lambda profile: profile.image_2d_from(grid=grid, xp=jnp).array
-    counted, calls = watched(image)
+    image = lambda part: getattr(part, method)(grid=grid, xp=jnp).array
+    parts = lambda v: getattr(model.instance_from_vector(v, xp=jnp), attribute)
 
     def value_and_gradient(add):
-        profiles = lambda v: model.instance_from_vector(v, xp=jnp).profile_list
-        return jax.jit(jax.value_and_grad(lambda v: jnp.sum(add(profiles(v)) ** 2)))(vector)
+        return jax.jit(jax.value_and_grad(lambda v: jnp.mean(add(image, parts(v)) ** 2)))(vector)
 
-    found = value_and_gradient(lambda profiles: sw.sum_parts(counted, profiles))
-    expected = value_and_gradient(lambda profiles: sum(map(image, profiles)))
-    assert len(calls) == 1
-    np.testing.assert_allclose(np.hstack(found), np.hstack(expected), atol=1e-3)
+    found = value_and_gradient(sw.sum_parts)
+    expected = value_and_gradient(lambda fn, each: sum(map(fn, each)))
+    assert count_kinds(image, vector, parts) == 1
+    np.testing.assert_allclose(np.hstack(found), np.hstack(expected), rtol=1e-4, atol=1e-4)
 
 
 def test_a_users_adapter_outranks_the_built_in_one(tmp_path):

@@ -115,7 +115,7 @@ def test_values_and_gradients(seed):
     model = [Bag(a=1.0, b=0.5, n=1)]
     model += [random_part(rng, rng.choice(forms)) for _ in range(rng.randrange(5, 10))]
     vector, make_parts = random_source(rng, model)
-    options = {"batch_size": rng.choice([None, None, 2])}
+    options = {"batch_size": rng.choice([None, None, 2]), "alike": seed % 3 == 1}
 
     def ours(parts):
         can_vary = any(isinstance(part, Bag | Declared) and hasattr(part, "n") for part in parts)

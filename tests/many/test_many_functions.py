@@ -166,7 +166,9 @@ def custom_vjp(y, part, parts):
 def callback(y, part, parts):
     on_host = lambda z: np.float32(np.cos(z) * part.scale)
     shape = jax.ShapeDtypeStruct((), np.float32)
-    return y * jax.pure_callback(on_host, shape, lax.stop_gradient(part.a), vmap_method="sequential")
+    return y * jax.pure_callback(
+        on_host, shape, lax.stop_gradient(part.a), vmap_method="sequential"
+    )
 
 
 @stage
@@ -221,7 +223,9 @@ def loop(fn, parts):
 def cost_of(way, stages, parameters):
     def cost(vector):
         parts = parameters.unravel(vector)
-        chain = lambda part: functools.reduce(lambda y, f: f(y, part, parts), stages, jnp.asarray(X))
+        chain = lambda part: functools.reduce(
+            lambda y, f: f(y, part, parts), stages, jnp.asarray(X)
+        )
         total, stacked = way(chain, parts)
         return jnp.sum(jnp.sin(total)) + jnp.sum(stacked**2 * TABLE[: len(parts)])
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import Bag, Tuned, arr, assert_close
+from support import Bag, Tuned, arr, assert_close, count_kinds
 
 import sapwood as sw
 
@@ -19,10 +19,9 @@ TIMES = EPOCH + np.linspace(0, 1, 7)
 
 def kinds(fn, parts):
     """Checks `map_parts` against the loop, under `jit`, and counts the copies of the function."""
-    marked = lambda part: jnp.arcsinh(fn(part))
-    ours = jax.jit(lambda ps: sw.map_parts(marked, ps))
-    assert_close(ours(parts), jax.jit(lambda ps: sw.stack(list(map(marked, ps))))(parts))
-    return str(jax.make_jaxpr(ours)(parts)).count("= asinh")
+    found = jax.jit(lambda ps: sw.map_parts(fn, ps))(parts)
+    assert_close(found, jax.jit(lambda ps: sw.stack(list(map(fn, ps))))(parts))
+    return count_kinds(fn, parts)
 
 
 def tuned(*knobs):

@@ -54,6 +54,18 @@ def test_the_arguments_of_sapwood_jit_are_read_from_their_buffer():
     assert operands(10) == operands(50)
 
 
+@pytest.mark.parametrize("jit", [sw.jit, jax.jit])
+def test_derivatives_by_many_scalar_arguments(jit):
+    parts = pairs(70)
+    slopes = jit(jax.grad(total))(parts)
+    assert_close(leaves(slopes), np.ravel([(np.cos(p.a) * p.b, np.sin(p.a)) for p in parts]))
+    along = jit(lambda parts: jax.jvp(total, [parts], [parts])[1])(parts)
+    np.testing.assert_allclose(along, np.dot(leaves(slopes), leaves(parts)), rtol=1e-4)
+    column = lambda parts: sw.stack(parts).a
+    pulled = jit(lambda parts, g: jax.vjp(column, parts)[1](g))(parts, np.arange(70.0))
+    assert leaves(pulled)[::2] == list(range(70))
+
+
 def test_a_column_is_read_as_it_now_is():
     parameters = sw.Parameters(pairs(40))
 

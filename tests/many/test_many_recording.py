@@ -32,6 +32,18 @@ def test_the_function_meets_each_real_part_once_in_order():
     assert seen == parts
 
 
+def test_a_generator_may_reuse_one_object():
+    def changing(xs):
+        part = Bag(x=0.0)
+        for x in xs:
+            part.x = x * 2
+            yield part
+
+    run = lambda xs: sw.map_parts(lambda part: part.x + 1, changing(xs))
+    assert_close(run(NUMBERS), [3, 5, 9])
+    assert_close(jax.jit(run)(NUMBERS), [3, 5, 9])
+
+
 def test_parts_can_be_compared_with_each_other():
     def totals(bodies):
         masked, weights = bodies[:1], {bodies[1]: 10.0}
@@ -81,18 +93,15 @@ def test_in_place_operators_are_pythons():
     assert_close(jax.jit(run)(1.0), [[1, 1], [3, 3], [7, 7]])
 
 
-def test_a_buffer_that_the_function_refills_is_read_as_the_loop_reads_it():
-    def run(add, x):
-        buffer = np.zeros(2, "f4")
+@pytest.mark.parametrize("dtype", ["int32", "float32", "float64"])
+def test_a_counter_in_a_numpy_array_is_read_before_it_moves_on(dtype):
+    counter = np.zeros((), dtype)
 
-        def fn(step):
-            buffer[:] = step
-            return x * jnp.array(buffer) + x * jnp.asarray(buffer) + x * buffer
+    def fn(x):
+        counter[...] += 1
+        return x * counter
 
-        return add(fn, NUMBERS)
-
-    expected = jax.jit(functools.partial(run, lambda fn, parts: sum(map(fn, parts))))(1.0)
-    assert_close(jax.jit(functools.partial(run, sw.sum_parts))(1.0), expected)
+    assert_close(compiled(sw.map_parts, fn), [1, 4, 12])
 
 
 def test_what_the_function_stores_can_be_used_afterwards():

@@ -28,7 +28,8 @@ def test_measures_draws_and_compares(tmp_path):
 
 
 def test_measures_and_draws_many_parts(tmp_path):
-    done = bench("--only", "parts", "eager", "--parts", "3", "--out", tmp_path)
+    done = bench("--only", "parts", "gradient", "eager", "--parts", "3", "--out", tmp_path)
     assert done.returncode == 0, done.stderr
     assert "3, from unravel: arrays by hand" in done.stdout and "unstack, 3" in done.stdout
+    assert "alike=True" in done.stdout and "sw.jit of the model" in done.stdout
     assert (tmp_path / "first-call.png").exists()

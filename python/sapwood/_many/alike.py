@@ -23,9 +23,12 @@ from sapwood._rules.wording import leaf_problem, show
 
 
 def run_alike(
-    fn: Callable[[Any], Any], results: Results, vary: Sequence[str], batch_size: int | None
+    fn: Callable[[Any], Any],
+    parts: Sequence[Any],
+    results: Results,
+    vary: Sequence[str],
+    batch_size: int | None,
 ) -> None:
-    parts = results.parts
     for pattern in vary if parts else ():
         _require_match(pattern, parts)
     tables: dict[Hashable, dict[int, list[Any]]] = {}
@@ -43,7 +46,7 @@ def run_alike(
             [member] = table
             results.add(member, fn(parts[member]))
         else:
-            _run_structure(fn, results, table, vary, batch_size)
+            _run_structure(fn, parts, results, table, vary, batch_size)
 
 
 def _flatten(part: Any) -> tuple[list[Any], Hashable]:
@@ -61,13 +64,14 @@ def _flatten(part: Any) -> tuple[list[Any], Hashable]:
 
 def _run_structure(
     fn: Callable[[Any], Any],
+    parts: Sequence[Any],
     results: Results,
     table: dict[int, list[Any]],
     vary: Sequence[str],
     batch_size: int | None,
 ) -> None:
     members, columns = list(table), Columns(list(table.values()))
-    first = results.parts[members[0]]
+    first = parts[members[0]]
     treedef = _compat.structure(first)
     rebuild = ordering.rebuilder(Cursor(first), treedef.unflatten)
 

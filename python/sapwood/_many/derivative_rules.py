@@ -29,7 +29,9 @@ def trace(primitive: Any, params: Mapping[str, Any], operand_types: Sequence[Any
     def derivative(operands: list[Any], direction: list[Any]) -> Any:
         def call(values: list[Any]) -> Any:
             moved = dict(zip(free, values, strict=True))
-            results = _compat.bind(primitive, [moved.get(*each) for each in enumerate(operands)], params)
+            results = _compat.bind(
+                primitive, [moved.get(*each) for each in enumerate(operands)], params
+            )
             return list(filter(_is_inexact, results))
 
         point = [operands[n] for n in free]

@@ -35,7 +35,10 @@ class Kind:
         self._table.append(constants)
 
     def run(
-        self, added: Sequence[tuple[int, ResultType]], stacked: Sequence[int], batch_size: int | None
+        self,
+        added: Sequence[tuple[int, ResultType]],
+        stacked: Sequence[int],
+        batch_size: int | None,
     ) -> batches.Outputs:
         """The totals of some slots, each added up in a given type, and the rows of some others."""
         columns = Columns(self._table)
@@ -43,12 +46,14 @@ class Kind:
 
         def for_row(row: Any) -> batches.Outputs:
             values = replay.evaluate(self.program, (), columns.values(row), wanted)
-            terms = [with_type(value, each) for value, (_, each) in zip(values, added, strict=False)]
+            terms = [
+                with_type(value, each) for value, (_, each) in zip(values, added, strict=False)
+            ]
             return terms, values[len(added) :]
 
         if not self.has_effects and not replay.is_changed_by_vmap(self.program, (), columns.varies):
-            # JAX raises this for a primitive that has no rule for `vmap`.
-            with contextlib.suppress(NotImplementedError):
+            # A primitive may refuse `vmap`, with any error. Other errors are raised again below.
+            with contextlib.suppress(Exception):
                 return batches.mapped(for_row, columns.blocks, batch_size)
         saves_memory = batch_size is not None and not self.has_effects
         return batches.one_by_one(

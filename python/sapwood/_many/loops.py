@@ -5,7 +5,7 @@ part, or one trace for each structure.
 """
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -48,8 +48,9 @@ def map_parts(
         >>> sw.map_parts(lambda line: line["flux"] / line["width"], lines).tolist()
         [0.5, 0.75]
     """
-    results = _run(fn, Results(_listed(parts, "map_parts"), is_sum=False), alike, vary, batch_size)
-    if not results.parts:
+    results = Results(is_sum=False)
+    _run(fn, _iterator(parts, "map_parts"), results, alike, vary, batch_size)
+    if not results.part_names:
         raise StructureError(
             "map_parts was given no parts, so the shape of its result is unknown. Pass at least "
             "one, or use sum_parts, for which an empty sum is 0."
@@ -75,24 +76,24 @@ def sum_parts(
         >>> sw.sum_parts(lambda line: line["flux"] / line["width"], lines)
         1.25
     """
-    results = _run(fn, Results(_listed(parts, "sum_parts"), is_sum=True), alike, vary, batch_size)
-    return results.combined() if results.parts else 0
+    results = Results(is_sum=True)
+    _run(fn, _iterator(parts, "sum_parts"), results, alike, vary, batch_size)
+    return results.combined() if results.part_names else 0
 
 
-def _listed(parts: Iterable[Any], function: str) -> list[Any]:
+def _iterator(parts: Iterable[Any], function: str) -> Iterator[Any]:
     if isinstance(parts, Mapping):
         raise StructureError(
             f"{function} was given a {type_name(parts)}, whose items would be its keys. "
             "Pass parts.values()."
         )
     try:
-        each_part = iter(parts)
+        return iter(parts)
     except TypeError:
         raise StructureError(
             f"{function} was given one {type_name(parts)} as its parts. Pass the function first, "
             "and then a list of parts."
         ) from None
-    return list(each_part)
 
 
 def _checked_batch_size(batch_size: Any) -> int | None:
@@ -116,14 +117,18 @@ def _is_staging() -> bool:
 
 
 def _run(
-    fn: Callable[[Any], Any], results: Results, alike: bool, vary: Any, batch_size: Any
-) -> Results:
+    fn: Callable[[Any], Any],
+    parts: Iterator[Any],
+    results: Results,
+    alike: bool,
+    vary: Any,
+    batch_size: Any,
+) -> None:
     vary, batch_size = as_names(vary, "vary"), _checked_batch_size(batch_size)
     if alike:
-        run_alike(fn, results, vary, batch_size)
+        run_alike(fn, [part for _, part in results.numbered(parts)], results, vary, batch_size)
     elif _is_staging():
-        Recorder(_compat.current_trace(), results, batch_size).record(fn, results.parts)
+        Recorder(_compat.current_trace(), results, batch_size).record(fn, parts)
     else:
-        for member, part in enumerate(results.parts):
+        for member, part in results.numbered(parts):
             results.add(member, fn(part))
-    return results

@@ -1,8 +1,8 @@
 """Reads JAX operations into programs, whose keys say which of them do the same work.
 
 A `Program` is a list of steps with every constant taken out, including those hidden in a step's
-parameters: the literals of a loop's body, the start of a slice, a callback. Programs with equal keys
-differ only in those constants, so `replay` can run one of them on the constants of another.
+parameters: the literals of a loop's body, the start of a slice, a callback. Programs with equal
+keys differ only in those constants, so `replay` can run one of them on the constants of another.
 """
 
 import itertools
@@ -175,7 +175,7 @@ class Reader:
     def _with_rule_traced(
         self, primitive: Any, params: Mapping[str, Any], operand_types: Sequence[Any]
     ) -> dict[str, Any]:
-        """The parameters of a call with a custom derivative, where its rule is known by its work."""
+        """The parameters of a call with a custom derivative, with its rule as a program."""
         lazy = derivative_rules.LAZY_PARAMETERS[primitive.name]
         compared = {name: value for name, value in params.items() if name not in lazy}
         if params["symbolic_zeros"]:  # Such a rule may do other work when other inputs are fixed.
@@ -232,7 +232,9 @@ class Reader:
             slots[id(variable)] = program.add_constant(value, variable.aval)
 
         def slot_of(atom: Any) -> int:
-            return slots[id(atom)] if id(atom) in slots else program.add_constant(atom.val, atom.aval)
+            return (
+                slots[id(atom)] if id(atom) in slots else program.add_constant(atom.val, atom.aval)
+            )
 
         for each in jaxpr.eqns:
             operation = self.operation(each.primitive, each.params, [v.aval for v in each.invars])

@@ -1,60 +1,29 @@
 """A JAX trace that notes the operations of one part after another, and runs them later, by kind.
 
 The user's function runs as it does in the loop, on the real part. Only its JAX operations are held
-back: each gives a `Pending` tracer, which has a type and no value, as any tracer under `jit` has.
-An operation that cannot be held back runs at once, after all that it depends on.
-
-A function may keep a result of its own, in a cache or a list. When its kind has run, each `Pending`
-that is still alive turns into a `_Settled`, through which JAX sees the real value.
+back: each gives a `Pending` tracer. An operation that cannot be held back runs at once, after all
+that came before it. When a kind has run, each of its tracers that is still alive is settled.
 """
 
 import contextlib
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from sapwood import _compat
 from sapwood._batching import rows
 from sapwood._many import replay
 from sapwood._many.kinds import Kind
+from sapwood._many.pending import Pending, real, settle
 from sapwood._many.programs import Operation, Program, Reader, Unrecordable
 from sapwood._many.results import Results, ResultType, type_of, with_type
 
 _ORDERED_EFFECTS = frozenset({"OrderedDebugEffect", "OrderedIOEffect", "ErrorEffect"})
 _KNOWN_EFFECTS = _ORDERED_EFFECTS | {"DebugEffect", "IOEffect"}
 """These are the effects of callbacks and checks, which a compiled loop keeps."""
-
-
-class Pending(_compat.TracerBase):
-    __slots__ = ("aval", "place", "slot")
-
-    def __init__(self, recorder: "Recorder", aval: Any, program: Program, slot: int) -> None:
-        self._trace, self.aval, self.slot = recorder, aval, slot
-        self.place: Any = program  # Once this is settled, it is the value.
-
-    def full_lower(self) -> Any:
-        return self
-
-    def _contents(self) -> tuple[()]:
-        return ()
-
-    def _origin_msg(self) -> str:
-        return "\nThe value was computed inside sum_parts or map_parts, while JAX was tracing."
-
-
-class _Settled(Pending):
-    __slots__ = ()
-
-    def __getattribute__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "place"), name)
-
-
-def _real(value: Any) -> Any:
-    while type(value) is _Settled:
-        value = object.__getattribute__(value, "place")
-    return value
 
 
 class _Waiting(NamedTuple):
@@ -83,24 +52,21 @@ class Recorder(_compat.Trace):
         self._effects: set[str] = set()
         self._made: list[weakref.ref[Pending]] = []
 
-    def record(self, fn: Callable[[Any], Any], parts: Sequence[Any]) -> None:
+    def record(self, fn: Callable[[Any], Any], parts: Iterable[Any]) -> None:
         """Call `fn` on each part, and give the answers to the results."""
         try:
             with _compat.within(self):
-                for member, part in enumerate(parts):
+                for member, part in self._results.numbered(parts):
                     self._file(member, self._close_program(member, fn(part)))
-        except Exception:
-            self._run_so_far()  # The caller may catch the error, and use what the function kept.
-            raise
-        else:
-            self._run_waiting()
         finally:
+            # After an error too, since the caller may catch it and use what the function kept.
+            self._run_so_far()
             self.invalidate()
 
     def _close_program(self, member: int, result: Any) -> dict[int, ResultType]:
         """End the part's program with the leaves of its result that are JAX's to combine."""
         types, slots = {}, []
-        for number, leaf in enumerate(map(_real, self._results.open(member, result))):
+        for number, leaf in enumerate(map(real, self._results.open(member, result))):
             collector = self._results.collectors[number]
             if leaf_type := collector.type_on_device(leaf):
                 types[number] = leaf_type
@@ -121,7 +87,9 @@ class Recorder(_compat.Trace):
             waiting = self._waiting[key] = _Waiting(Kind(program, bool(self._effects)), outputs, [])
         if is_ordered:
             self._ordered_kind = waiting.kind
-        waiting.kept.extend((len(waiting.kind.members), ref) for ref in self._made if ref() is not None)
+        waiting.kept.extend(
+            (len(waiting.kind.members), ref) for ref in self._made if ref() is not None
+        )
         waiting.kind.add(member, program.constants)
         self._begin()
 
@@ -129,12 +97,15 @@ class Recorder(_compat.Trace):
         """The value in a form that the present program can use."""
         if type(value) is Pending and value._trace is self and value.place is not self._program:
             self._run_waiting()
-        return _real(value)
+        return real(value)
 
     def _slot(self, value: Any) -> int:
         if type(value) is Pending and value._trace is self:
             return value.slot
-        return self._program.add_constant(value, jax.typeof(value))
+        value_type = jax.typeof(value)
+        if isinstance(value, np.ndarray) and not value_type.shape and not value_type.weak_type:
+            value = np.asarray(value)[()]  # JAX may read it now, before the function changes it.
+        return self._program.add_constant(value, value_type)
 
     def _pending(self, aval: Any, slot: int) -> Pending:
         tracer = Pending(self, aval, self._program, slot)
@@ -176,7 +147,7 @@ class Recorder(_compat.Trace):
                 results = self._add_step(operation, operands)
                 return results if primitive.multiple_results else results[0]
         with _compat.within(self.parent_trace):
-            return primitive.bind(*map(_real, operands), **params)
+            return primitive.bind(*map(real, operands), **params)
 
     def _read(
         self, primitive: Any, params: Any, operands: Sequence[Any], equation: Any = None
@@ -228,7 +199,7 @@ class Recorder(_compat.Trace):
                     _compat.forget_calls(functions[:1])
                 return self._add_step(operation, inputs)
         with _compat.within(self.parent_trace):
-            return call(*map(_real, operands))
+            return call(*map(real, operands))
 
     def _passed_on(name: str) -> Callable[..., Any]:  # type: ignore[misc]
         def process(self: "Recorder", *arguments: Any, **options: Any) -> Any:
@@ -246,9 +217,9 @@ class Recorder(_compat.Trace):
     @contextlib.contextmanager
     def _outside(self) -> Iterator[None]:
         """The state in which the loop began, which the function may have changed for a while."""
-        with _compat.within(self.parent_trace), _compat.X64(self._has_x64):
-            with _compat.FOLDS_CONSTANTS(False):
-                yield
+        outer, has_x64 = self.parent_trace, self._has_x64
+        with _compat.within(outer), _compat.X64(has_x64), _compat.FOLDS_CONSTANTS(False):
+            yield
 
     def _run_so_far(self) -> None:
         """Run all that is held back, up to the middle of the present part."""
@@ -257,7 +228,7 @@ class Recorder(_compat.Trace):
         self._begin()
         with self._outside():
             values = replay.evaluate(program, (), program.constants, [each.slot for each in kept])
-            self._settle(kept, values)
+            _settle_all(kept, values)
 
     def _run_waiting(self) -> None:
         waiting, self._waiting = self._waiting, {}
@@ -272,7 +243,7 @@ class Recorder(_compat.Trace):
         values = replay.evaluate(program, (), program.constants, wanted)
         for number, value in zip(waiting.outputs, values, strict=False):
             self._results.collectors[number].add(member, value)
-        self._settle(kept, values[len(program.outputs) :])
+        _settle_all(kept, values[len(program.outputs) :])
 
     def _run_merged(self, waiting: _Waiting) -> None:
         kind, kept = waiting.kind, dict[int, dict[int, Pending]]()
@@ -291,15 +262,12 @@ class Recorder(_compat.Trace):
         for by_row, block in zip(kept.values(), blocks, strict=True):
             tracers = list(by_row.values())
             block = with_type(rows.take(block, list(by_row)), type_of(tracers[0]))
-            self._settle(tracers, rows.split(block))
+            _settle_all(tracers, rows.split(block))
 
-    def _settle(self, tracers: Sequence[Pending], values: Sequence[Any]) -> None:
-        for tracer, value in zip(tracers, values, strict=True):
-            is_traced = isinstance(value, _compat.Tracer)
-            tracer.place = value if is_traced else jax.lax.optimization_barrier(value)
-            _compat.add_alias(tracer.place, tracer)
-            tracer._trace = None
-            tracer.__class__ = _Settled
+
+def _settle_all(tracers: Sequence[Pending], values: Sequence[Any]) -> None:
+    for tracer, value in zip(tracers, values, strict=True):
+        settle(tracer, value)
 
 
 def _abstract_result(operation: Operation, equation: Any) -> tuple[Sequence[Any], frozenset[str]]:
@@ -314,7 +282,9 @@ def _abstract_result(operation: Operation, equation: Any) -> tuple[Sequence[Any]
             raise Unrecordable from error
         types = list(result) if primitive.multiple_results else [result]
     names = frozenset(type(effect).__name__ for effect in effects)
-    are_arrays = all(isinstance(t, jax.core.ShapedArray) for t in (*types, *operation.operand_types))
+    are_arrays = all(
+        isinstance(t, jax.core.ShapedArray) for t in (*types, *operation.operand_types)
+    )
     if not are_arrays or not names <= _KNOWN_EFFECTS:
         raise Unrecordable
     return types, names
@@ -323,4 +293,5 @@ def _abstract_result(operation: Operation, equation: Any) -> tuple[Sequence[Any]
 def _operands_of(equation: Any, closed: Any, arguments: Sequence[Any]) -> list[Any]:
     variables = *closed.jaxpr.constvars, *closed.jaxpr.invars
     values = dict(zip(map(id, variables), (*closed.consts, *arguments), strict=True))
-    return [values[id(atom)] if id(atom) in values else atom.val for atom in equation.invars]
+    values |= {id(atom): atom.val for atom in equation.invars if id(atom) not in values}
+    return [values[id(atom)] for atom in equation.invars]

@@ -6,7 +6,7 @@ or, for a kind that ran as one, together with those of the other members.
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -40,15 +40,15 @@ def with_type(value: Any, wanted: ResultType) -> Any:
     return rows.compiled_weaken(value) if wanted.weak_type else value
 
 
-def _name(member: int, parts: Sequence[Any]) -> str:
-    return f"part {member} ({type_name(parts[member])})"
+def _name(member: int, part_names: Sequence[str]) -> str:
+    return f"part {member} ({part_names[member]})"
 
 
 class _Collector:
     """Gathers one leaf of every result."""
 
-    def __init__(self, path: str, parts: Sequence[Any]) -> None:
-        self.where, self.parts = path and f" at {path}", parts
+    def __init__(self, path: str, part_names: Sequence[str]) -> None:
+        self.where, self._part_names = path and f" at {path}", part_names
         self._first_with: dict[tuple[Any, Any], int] = {}  # The key is a shape and a dtype.
 
     def check(self, member: int, leaf: Any) -> None:
@@ -59,17 +59,17 @@ class _Collector:
             self._first_with[form] = member
 
     def _require_compatible(self, first: int, one: Any, second: int, other: Any) -> None:
+        names = _name(first, self._part_names), _name(second, self._part_names)
         if not self.shapes_agree(one[0], other[0]):
             raise StructureError(
-                f"The result{self.where} has the shape {one[0]} for {_name(first, self.parts)}, "
-                f"but {other[0]} for {_name(second, self.parts)}. Give them one shape, with "
-                "jnp.broadcast_to or by padding, or pass those parts in separate calls."
+                f"The result{self.where} has the shape {one[0]} for {names[0]}, but {other[0]} for "
+                f"{names[1]}. Give them one shape, with jnp.broadcast_to or by padding, or pass "
+                "those parts in separate calls."
             )
         if _contents(one[1]) != _contents(other[1]):
             raise StructureError(
-                f"The result{self.where} holds {_contents(one[1])} for {_name(first, self.parts)}, "
-                f"but {_contents(other[1])} for {_name(second, self.parts)}. Pass those parts in "
-                "separate calls."
+                f"The result{self.where} holds {_contents(one[1])} for {names[0]}, but "
+                f"{_contents(other[1])} for {names[1]}. Pass those parts in separate calls."
             )
 
     def shapes_agree(self, one: Any, other: Any) -> bool:
@@ -84,8 +84,8 @@ def _contents(dtype: Any) -> str:
 
 
 class Stack(_Collector):
-    def __init__(self, path: str, parts: Sequence[Any]) -> None:
-        super().__init__(path, parts)
+    def __init__(self, path: str, part_names: Sequence[str]) -> None:
+        super().__init__(path, part_names)
         self._separate: dict[int, Any] = {}
         self._segments: list[rows.Segment] = []
 
@@ -114,8 +114,8 @@ class Stack(_Collector):
 
 
 class Total(_Collector):
-    def __init__(self, path: str, parts: Sequence[Any]) -> None:
-        super().__init__(path, parts)
+    def __init__(self, path: str, part_names: Sequence[str]) -> None:
+        super().__init__(path, part_names)
         # Python numbers wait for the built-in `sum`, which is more exact than adding them in turn.
         self._numbers: list[Any] = []
         self._total: Any = None
@@ -176,10 +176,17 @@ def _promoted(total: ResultType, term: ResultType) -> ResultType:
 
 
 class Results:
-    def __init__(self, parts: Sequence[Any], is_sum: bool) -> None:
-        self.parts, self.is_sum = parts, is_sum
+    def __init__(self, is_sum: bool) -> None:
+        self.is_sum = is_sum
+        self.part_names: list[str] = []  # These name the class of each part, for messages.
         self.collectors: list[Stack | Total] = []
         self._treedef: Any = None
+
+    def numbered(self, parts: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+        """Each part is taken only when its turn comes, since a generator may reuse one object."""
+        for member, part in enumerate(parts):
+            self.part_names.append(type_name(part))
+            yield member, part
 
     def open(self, member: int, result: Any) -> Sequence[Any]:
         """The leaves of a part's result, one for each collector. The first must be part 0's."""
@@ -189,7 +196,7 @@ class Results:
         if self._treedef is None:
             root, cls = Cursor(result), Total if self.is_sum else Stack
             self._treedef, self._rebuild = treedef, ordering.rebuilder(root, treedef.unflatten)
-            self.collectors = [cls(leaf.path, self.parts) for leaf in root.leaves()]
+            self.collectors = [cls(leaf.path, self.part_names) for leaf in root.leaves()]
         elif treedef != self._treedef:
             leaves = self._leaves_by_name(member, result)
         for collector, leaf in zip(self.collectors, leaves, strict=True):
@@ -202,8 +209,8 @@ class Results:
         if leaves is None:
             example = jax.tree.map(lambda _: 0.0, result)
             raise StructureError(
-                f"The results for {_name(0, self.parts)} and {_name(member, self.parts)} differ in "
-                "structure. Return the same structure for every part:"
+                f"The results for {_name(0, self.part_names)} and {_name(member, self.part_names)} "
+                "differ in structure. Return the same structure for every part:"
                 + structural_summary(first, example)
             )
         return leaves
