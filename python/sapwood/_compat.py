@@ -85,7 +85,7 @@ def under_trace() -> bool:
 
 def is_concrete(value: Any) -> bool:
     """Whether the value is known, as it is under a `grad` with no `jit` around it."""
-    return not isinstance(value, Tracer) or value.to_concrete_value() is not None  # type: ignore[no-untyped-call]
+    return not isinstance(value, Tracer) or value.to_concrete_value() is not None
 
 
 def trace_of(tracer: Any) -> object:
@@ -99,7 +99,6 @@ def within(trace: object) -> AbstractContextManager[Any]:
 
 # These are what `_many.recording` needs to be a trace of its own.
 Trace: Any = _core.Trace
-TracerBase: Any = Tracer
 _source_info: Any = sys.modules["jax._src.source_info_util"]
 _LazyFunction: type = sys.modules["jax._src.linear_util"].WrappedFun
 _JAXPR_TYPES = _core.Jaxpr, getattr(_core, "ClosedJaxpr", _core.Jaxpr)
@@ -125,7 +124,7 @@ def context_and_source() -> tuple[Any, Any]:
 
 
 def context_key(context: Any) -> Hashable:
-    return context if _interned_context else repr(context)  # type: ignore[no-any-return]
+    return context if _interned_context else repr(context)
 
 
 @contextmanager

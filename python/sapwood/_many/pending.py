@@ -12,7 +12,7 @@ from sapwood import _compat
 from sapwood._many.programs import Program
 
 
-class Pending(_compat.TracerBase):
+class Pending(_compat.Tracer):  # type: ignore[type-arg]
     """It stands for the value in one slot of a program."""
 
     __slots__ = ("aval", "place", "slot")

@@ -133,15 +133,16 @@ class Reader:
         self._open_rules: tuple[str, ...] = ()
 
     def operation(
-        self, primitive: Any, params: Mapping[str, Any], operand_types: Sequence[Any]
+        self, primitive: Any, params: Mapping[str, Any], operand_types: Iterable[Any]
     ) -> Operation:
         if primitive.name not in JITS:
-            return self._read_operation(primitive, params, operand_types)
+            return self._read_operation(primitive, params, list(operand_types))
         # Nearly every `jax.numpy` function is a `jit`, whose parameters JAX has cached.
         identity = self._open_rules, *map(id, params.values())
         found = self._jits.get(identity)
         if found is None:
-            found = self._jits[identity] = self._read_operation(primitive, params, operand_types)
+            found = self._read_operation(primitive, params, list(operand_types))
+            self._jits[identity] = found
         return found
 
     def _number(self, key: Hashable) -> int:
@@ -210,7 +211,8 @@ class Reader:
             hash(value)
         except TypeError:
             return self._identity(value)
-        return type(value), value
+        key: tuple[object, object] = type(value), value
+        return key
 
     def _identity(self, value: Any) -> int:
         self._known_by_id.append(value)

@@ -6,6 +6,7 @@ that came before it. When a kind has run, each of its tracers that is still aliv
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -34,7 +35,9 @@ class _Waiting(NamedTuple):
     kept: list[tuple[int, weakref.ref[Pending]]]  # A member's row, and a tracer that outlived it.
 
 
-class Recorder(_compat.Trace):
+class Recorder(_compat.Trace):  # type: ignore[misc]
+    """JAX calls `stage_value` and the `process_` methods, while this is the current trace."""
+
     def __init__(self, outer: Any, results: Results, batch_size: int | None) -> None:
         super().__init__()
         self.requires_low = False  # The enclosing trace decides that, when the steps reach it.
@@ -57,10 +60,13 @@ class Recorder(_compat.Trace):
         try:
             with _compat.within(self):
                 for member, part in self._results.numbered(parts):
-                    self._file(member, self._close_program(member, fn(part)))
-        finally:
-            # After an error too, since the caller may catch it and use what the function kept.
+                    self._join_kind(member, self._close_program(member, fn(part)))
+        except Exception:
+            self._run_so_far()  # The caller may catch the error, and use what the function kept.
+            raise
+        else:
             self._run_so_far()
+        finally:
             self.invalidate()
 
     def _close_program(self, member: int, result: Any) -> dict[int, ResultType]:
@@ -76,7 +82,7 @@ class Recorder(_compat.Trace):
         self._program.finish(slots)
         return types
 
-    def _file(self, member: int, outputs: dict[int, ResultType]) -> None:
+    def _join_kind(self, member: int, outputs: dict[int, ResultType]) -> None:
         program = self._program
         key = *program.key, *outputs.items()
         waiting, is_ordered = self._waiting.get(key), bool(self._effects & _ORDERED_EFFECTS)
@@ -87,9 +93,8 @@ class Recorder(_compat.Trace):
             waiting = self._waiting[key] = _Waiting(Kind(program, bool(self._effects)), outputs, [])
         if is_ordered:
             self._ordered_kind = waiting.kind
-        waiting.kept.extend(
-            (len(waiting.kind.members), ref) for ref in self._made if ref() is not None
-        )
+        row = len(waiting.kind.members)
+        waiting.kept.extend([(row, ref) for ref in self._made if ref() is not None])
         waiting.kind.add(member, program.constants)
         self._begin()
 
@@ -154,7 +159,7 @@ class Recorder(_compat.Trace):
     ) -> Operation:
         if _compat.X64.value != self._has_x64:
             raise Unrecordable
-        operation = self._reader.operation(primitive, params, list(map(jax.typeof, operands)))
+        operation = self._reader.operation(primitive, params, map(jax.typeof, operands))
         if operation.key not in self._abstract_results:
             self._abstract_results[operation.key] = _abstract_result(operation, equation)
         return operation
@@ -201,18 +206,15 @@ class Recorder(_compat.Trace):
         with _compat.within(self.parent_trace):
             return call(*map(real, operands))
 
-    def _passed_on(name: str) -> Callable[..., Any]:  # type: ignore[misc]
-        def process(self: "Recorder", *arguments: Any, **options: Any) -> Any:
-            self._run_waiting()
-            self._run_so_far()
-            return getattr(self.parent_trace, name)(*arguments, **options)
+    def _pass_on(self, method: str, /, *arguments: Any, **options: Any) -> Any:
+        """Leave a call that brings a Python function, such as `shard_map`, to the outer trace."""
+        self._run_so_far()
+        return getattr(self.parent_trace, method)(*arguments, **options)
 
-        return process
-
-    process_call = _passed_on("process_call")
-    process_map = _passed_on("process_map")
-    process_shard_map = _passed_on("process_shard_map")
-    process_custom_transpose = _passed_on("process_custom_transpose")
+    process_call = functools.partialmethod(_pass_on, "process_call")
+    process_map = functools.partialmethod(_pass_on, "process_map")
+    process_shard_map = functools.partialmethod(_pass_on, "process_shard_map")
+    process_custom_transpose = functools.partialmethod(_pass_on, "process_custom_transpose")
 
     @contextlib.contextmanager
     def _outside(self) -> Iterator[None]:
