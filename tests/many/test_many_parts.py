@@ -158,7 +158,7 @@ def test_nothing_outlives_the_call(alike):
     watchers = []
 
     def fn(part):
-        result = jax.nn.relu(part.x * part.knob)
+        result = jnp.sin(part.x * part.knob)
         watchers.extend(map(weakref.ref, (part.x, result)))
         return result
 

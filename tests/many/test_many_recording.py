@@ -196,6 +196,28 @@ def test_a_rule_for_the_gradient_may_read_its_own_part():
     assert jax.jit(jax.grad(cost))(NUMBERS) == jax.grad(jax.jit(cost))(NUMBERS) == [0.5, 1.5, 2.5]
 
 
+def test_a_rule_may_be_put_on_a_function_from_jax():
+    def rounded(x, slope):
+        straight_through = jax.custom_jvp(jnp.floor)
+        straight_through.defjvps(lambda tangent, *_: slope * tangent)
+        return straight_through(x)
+
+    cost = lambda xs: sw.sum_parts(lambda pair: rounded(*pair), zip(xs, [0.5, 1.5, 2.5]))
+    assert jax.jit(jax.grad(cost))(NUMBERS) == [0.5, 1.5, 2.5]
+
+
+def test_rules_may_differ_only_in_their_second_derivative():
+    def with_curvature(x, curvature):
+        slope = jax.custom_jvp(lambda x: x)
+        slope.defjvps(lambda tangent, *_: curvature * tangent)
+        value = jax.custom_jvp(lambda x: x)
+        value.defjvps(lambda tangent, _, x: slope(x) * tangent)
+        return value(x)
+
+    cost = lambda xs: sw.sum_parts(lambda pair: with_curvature(*pair), zip(xs, [0.5, 1.5, 2.5]))
+    assert_close(jax.jit(jax.hessian(cost))(arr(*NUMBERS)), np.diag([0.5, 1.5, 2.5]))
+
+
 def test_a_rule_that_cannot_be_traced_matters_only_to_a_gradient():
     forward_only = jax.custom_jvp(jnp.square)
     forward_only.defjvp(lambda xs, dxs: 1 / 0)

@@ -4,6 +4,7 @@ A jaxpr holds such a rule as a Python function, which JAX calls only when it dif
 calls with equal jaxprs can so have different derivatives, if their rules read different numbers.
 """
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,26 @@ LAZY_PARAMETERS = {
     "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
 }
 """For each primitive, the parameters that hold its rule."""
+
+_JAX_SOURCE = os.path.join(os.path.dirname(jax.__file__), "_src")
+_JAX_MATHEMATICS = [os.path.join(_JAX_SOURCE, name, "") for name in ("nn", "numpy", "scipy")]
+
+
+def source(primitive: Any, params: Mapping[str, Any]) -> str:
+    """The name of the rule, with its file and line."""
+    return str(params[LAZY_PARAMETERS[primitive.name][0]].debug_info.func_src_info)
+
+
+def follows_from_function(primitive: Any, params: Mapping[str, Any], is_in_a_rule: bool) -> bool:
+    """Whether this is one of JAX's own mathematical functions, whose rules read nothing of a part.
+
+    Tracing those is slow, since they call each other. A rule that `defjvps` made does not show who
+    wrote it, so inside another rule the function's own file decides.
+    """
+    places = source(primitive, params)
+    if is_in_a_rule and _JAX_SOURCE in places:
+        places += str(_compat.with_constants(params["call_jaxpr"])[0].debug_info.func_src_info)
+    return any(folder in places for folder in _JAX_MATHEMATICS)
 
 
 def trace(primitive: Any, params: Mapping[str, Any], operand_types: Sequence[Any]) -> Any:

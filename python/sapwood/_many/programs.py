@@ -179,9 +179,11 @@ class Reader:
         """The parameters of a call with a custom derivative, with its rule as a program."""
         lazy = derivative_rules.LAZY_PARAMETERS[primitive.name]
         compared = {name: value for name, value in params.items() if name not in lazy}
+        rule, before = derivative_rules.source(primitive, params), self._open_rules
+        if derivative_rules.follows_from_function(primitive, params, bool(before)):
+            return compared | {"rule": rule}
         if params["symbolic_zeros"]:  # Such a rule may do other work when other inputs are fixed.
             compared["identity"] = self._identity(params[lazy[0]])
-        rule, before = params[lazy[0]].debug_info.func_src_info, self._open_rules
         if before.count(rule) < _RULE_REPEATS:
             try:
                 traced = derivative_rules.trace(primitive, params, operand_types)
