@@ -48,6 +48,7 @@ def test_a_branch_makes_two_kinds():
 
 def test_each_power_is_a_kind():
     assert kinds(lambda part: part.x**part.knob, tuned(*[2, 3, 4] * 3)) == 3
+    assert kinds(lambda part: part.x ** jnp.asarray(part.knob), tuned(*[2, 3, 4] * 3)) == 1
 
 
 def test_monomials_have_their_slope_and_curvature_at_zero():

@@ -139,7 +139,9 @@ def test_rows_keep_their_sharding(axis_type):
     rows = sw.unstack(jax.device_put(host, sharding))
     assert rows[69].addressable_shards[0].data.shape == (2,)
     assert_close(sw.stack(rows), host)
-    assert_close(sw.sum_parts(jnp.sqrt, rows), np.sqrt(host).sum(0))
+    total = jax.jit(lambda rows: sw.sum_parts(jnp.sqrt, rows))(rows)
+    assert total.addressable_shards[0].data.shape == (2,)
+    assert_close(total, np.sqrt(host).sum(0))
 
 
 def test_a_sharded_leading_axis_can_be_unstacked():

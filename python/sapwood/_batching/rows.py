@@ -237,6 +237,7 @@ def join(column: Sequence[Any], after_stacking: Callable[[Any], Any] = lambda bl
         separate.sort()
         values = [column[position] for position in separate]
         are_traced_scalars = isinstance(values[0], _compat.Tracer) and values[0].ndim == 0
-        stacked = _stack_of_rows(values) if are_traced_scalars else _in_chunks(_stack, values)
+        in_levels = are_traced_scalars and len(values) > WIDEST
+        stacked = _stack_of_rows(values) if in_levels else _in_chunks(_stack, values)
         segments.append(Segment(separate, after_stacking(stacked)))
     return merge(segments)
