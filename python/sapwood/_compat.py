@@ -92,6 +92,11 @@ def trace_of(tracer: Any) -> object:
     return tracer._trace
 
 
+def has_tangent(tracer: Any) -> bool:
+    """Whether the innermost transform is a derivative, which moves this value."""
+    return hasattr(tracer, "tangent")
+
+
 def within(trace: object) -> AbstractContextManager[Any]:
     """Operations in this context join the given trace, which must enclose the running one."""
     return _core.set_current_trace(trace)  # type: ignore[no-any-return]
@@ -215,6 +220,13 @@ def with_more_inputs(jaxpr: Any, inputs: list[Any], equations: list[Any]) -> Any
     """A jaxpr that has only these equations, and takes what the others made as its last inputs."""
     debug_info = jaxpr.debug_info._replace(arg_names=("",) * (len(jaxpr.invars) + len(inputs)))
     return jaxpr.replace(invars=[*jaxpr.invars, *inputs], eqns=equations, debug_info=debug_info)
+
+
+def with_rewritten(closed: Any, rewrite: Callable[[Any], Sequence[Any]]) -> Any:
+    """A jaxpr in which each equation is replaced by those that `rewrite` gives for it."""
+    jaxpr, _ = with_constants(closed)
+    new = jaxpr.replace(eqns=[each for equation in jaxpr.eqns for each in rewrite(equation)])
+    return new if jaxpr is closed else closed.replace(jaxpr=new)
 
 
 _begun: set[type] = set()

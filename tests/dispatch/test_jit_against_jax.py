@@ -284,6 +284,8 @@ def test_only_long_scalar_work_is_left_unpacked():
     assert program_inputs(sw.jit(chain), values[:200]) == 1
     assert program_inputs(sw.jit(lambda v: jnp.stack(v).sum()), values) == 1
     assert program_inputs(sw.jit(lambda v: sum(x * arr(1, 2) for x in v)), values) == 1
+    merged = lambda v: jax.lax.cond(v[0] > 0, lambda: sw.sum_parts(jnp.sin, v), lambda: 0.0)
+    assert program_inputs(sw.jit(merged), values) == 1
     branch = lambda values: jax.lax.cond(values[0] > 0, lambda: chain(values), lambda: 0.0)
     for costly in (chain, jax.checkpoint(chain), branch, lambda values: [x + 1 for x in values]):
         assert program_inputs(sw.jit(costly), values) == 400

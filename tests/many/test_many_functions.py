@@ -259,6 +259,29 @@ def test_each_stage(name):
 
 
 @pytest.mark.parametrize("name", STAGES)
+def test_each_stage_with_fixed_arguments_and_stored_values(name):
+    parameters = sw.Parameters(model(4, random.Random(1)), fixed=["[1].a", "[2].b"])
+
+    def slopes(way):
+        @jax.jit
+        def cost(parts):
+            kept = []
+            fn = lambda part: kept.append(STAGES[name](jnp.asarray(X), part, parts)) or kept[-1]
+            return jnp.sum(jnp.sin(way(fn, parts)) * kept[1] + kept[2])
+
+        def of_vector(vector):
+            parts = parameters.unravel(vector)
+            for part in parts:  # Fixed numbers then arrive as arguments, as the free ones do.
+                part.a, part.b = jnp.float32(part.a), jnp.float32(part.b)
+            return cost(parts)
+
+        return jax.jit(jax.grad(of_vector))(parameters.ravel())
+
+    expected = slopes(lambda fn, parts: sum(map(fn, parts)))
+    np.testing.assert_allclose(slopes(sw.sum_parts), expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", STAGES)
 def test_the_program_does_not_grow_with_the_parts(name):
     def lines(count):
         parameters = sw.Parameters(model(count, random.Random(1)))

@@ -49,9 +49,13 @@ def test_the_arguments_of_sapwood_jit_are_read_from_their_buffer():
             return total(parts)
 
         assert_close(sw.jit(fn)(pairs(count)), sum(np.sin(p.a) * p.b for p in pairs(count)))
-        return len(seen[0].consts)
+        # A derivative rule watches the separate scalars, but only a derivative reads them.
+        work = [each for each in seen[0].eqns if each.primitive.name != "custom_jvp_call"]
+        return len(
+            {id(v) for each in work for v in each.invars} & set(map(id, seen[0].jaxpr.constvars))
+        )
 
-    assert operands(10) == operands(50)
+    assert operands(10) == operands(50) > 0
 
 
 @pytest.mark.parametrize("jit", [sw.jit, jax.jit])

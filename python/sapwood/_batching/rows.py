@@ -35,6 +35,7 @@ _PYTHON_ZERO = {"f": 0.0, "i": 0, "c": 0j}
 class _Origin(NamedTuple):
     block: Any
     row: int
+    is_a_copy: bool  # The row was computed by itself, and only equals that of the block.
     watcher: object  # It removes this entry when the row's tracer dies.
 
 
@@ -82,9 +83,24 @@ def split(block: Any) -> list[Any]:
     is_traced = isinstance(block, _compat.Tracer)
     rows = _split_in_levels(block) if is_traced else _split_in_steps(block)
     if rows and isinstance(rows[0], _compat.Tracer):
-        for index, row in enumerate(rows):
-            _origins[id(row)] = _Origin(block, index, forget_with(row, _origins))
+        remember(block, rows, are_copies=False)
     return rows
+
+
+def remember(block: Any, rows: Sequence[Any], *, are_copies: bool) -> None:
+    """Note that these tracers equal the block's rows. Copies are read from it only all together.
+
+    A gradient would otherwise reach the rows of the block that nothing uses.
+    """
+    for index, row in enumerate(rows):
+        if id(row) not in _origins:
+            _origins[id(row)] = _Origin(block, index, are_copies, forget_with(row, _origins))
+
+
+def block_of(value: Any) -> Any:
+    """The array that the value is a row of, or the value itself if none is known."""
+    origin = _origins.get(id(value))
+    return origin.block if origin else value
 
 
 def _split_in_levels(block: Any) -> list[Any]:
@@ -167,6 +183,22 @@ def is_stack_of_rows(equation: Any) -> bool:
     return shapes == [()] * len(equation.invars) + [(len(equation.invars),)]
 
 
+def are_stand_ins(values: Iterable[Any]) -> bool:
+    return _stand_ins.issuperset(map(id, values))
+
+
+def watch_stand_ins(outputs: Any, _watched: Any) -> Any:
+    """It carries a derivative rule that matters only if some of `jit`'s scalars are not packed."""
+    return outputs
+
+
+def is_watch_of_stand_ins(equation: Any) -> bool:
+    if equation.primitive.name != "custom_jvp_call":
+        return False
+    body, _ = _compat.with_constants(equation.params["call_jaxpr"])
+    return not body.eqns and body.debug_info.func_name == watch_stand_ins.__name__
+
+
 @functools.partial(jax.jit, inline=True)
 def gather(block: Any, indices: Any) -> Any:
     return block.at[indices].get(mode="promise_in_bounds")
@@ -223,11 +255,12 @@ def join(column: Sequence[Any], after_stacking: Callable[[Any], Any] = lambda bl
 
     segments = [Segment(at, from_host([column[i] for i in at])) for at in by_host_type.values()]
     for positions in by_block.values():
-        if len(positions) == 1:
-            separate += positions
-            continue
         origins = [_origins[id(column[position])] for position in positions]
-        segments.append(Segment(positions, take(origins[0].block, [o.row for o in origins])))
+        block, indices = origins[0].block, [origin.row for origin in origins]
+        if len(positions) == 1 or (origins[0].is_a_copy and len(set(indices)) < len(block)):
+            separate += positions
+        else:
+            segments.append(Segment(positions, take(block, indices)))
     for positions in by_trace.values():
         # The operation goes beside the arguments, even if this is the body of a loop.
         with _compat.within(_compat.trace_of(column[positions[0]])):

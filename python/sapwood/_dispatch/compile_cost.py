@@ -23,11 +23,22 @@ _WORK_PER_KERNEL = 3
 """A scalar that is returned, or that enters a branch or a loop, needs a kernel to itself."""
 
 _MOVES = frozenset({"convert_element_type", "broadcast_in_dim", "reshape", "squeeze"})
-_CONTROL_FLOW = frozenset({"cond", "while", "scan"})
+CONTROL_FLOW = frozenset({"cond", "while", "scan"})
 
 
 def _is_scalar(variable: Any) -> bool:
     return getattr(variable.aval, "size", None) == 1
+
+
+def _are_read(jaxpr: Any) -> list[bool]:
+    """XLA drops an input that is only passed on to calls which ignore it."""
+    read = set(map(id, jaxpr.outvars))
+    for equation in jaxpr.eqns:
+        operands, bodies = equation.invars, _compat.jaxprs_in(equation)
+        if len(bodies) == 1 and len(bodies[0].invars) == len(operands):
+            operands = itertools.compress(operands, _are_read(bodies[0]))
+        read.update(map(id, operands))
+    return [id(each) in read for each in jaxpr.invars]
 
 
 def _count(jaxpr: Any, from_buffer: Sequence[bool], counts: dict[str, int]) -> list[bool]:
@@ -38,8 +49,9 @@ def _count(jaxpr: Any, from_buffer: Sequence[bool], counts: dict[str, int]) -> l
     for equation in jaxpr.eqns:
         inputs = [id(each) in scalars for each in equation.invars]
         bodies = [_count(body, inputs, counts) for body in _compat.jaxprs_in(equation)]
-        if equation.primitive.name in _CONTROL_FLOW:
-            counts["scalar"] += _WORK_PER_KERNEL * sum(inputs)
+        if equation.primitive.name in CONTROL_FLOW:
+            read = sum(sum(_are_read(body)) for body in _compat.jaxprs_in(equation))
+            counts["scalar"] += _WORK_PER_KERNEL * min(sum(inputs), read)
         elif bodies:
             scalars.update(map(id, itertools.compress(equation.outvars, bodies[0])))
         else:

@@ -5,11 +5,13 @@ and runs that trace on them. It never calls the function itself, so a new way of
 arguments costs a compilation, but no trace.
 """
 
+import functools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sapwood import _compat
@@ -46,6 +48,27 @@ def _rebuild(treedef: Any, leaves: Sequence[Any]) -> Any:
     if treedef_again != treedef or not all(map(operator.is_, leaves_again, leaves)):
         raise LeaveToJax
     return tree
+
+
+def _is_inexact_scalar(aval: Any) -> bool:
+    return not aval.shape and bool(jnp.issubdtype(aval.dtype, np.inexact))
+
+
+def _unwatched(equation: Any) -> list[Any]:
+    """No derivative moves a packed scalar, and a rule that watched it would keep its slice."""
+    if rows.is_watch_of_stand_ins(equation):
+        copy = functools.partial(equation.replace, primitive=jax.lax.copy_p, params={})
+        pairs = zip(equation.invars, equation.outvars, strict=False)
+        return [copy(invars=[source], outvars=[result]) for source, result in pairs]
+    if equation.primitive.name not in compile_cost.CONTROL_FLOW:
+        return [equation]
+
+    def rewrite(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(rewrite, value))
+        return _compat.with_rewritten(value, _unwatched) if _compat.is_jaxpr(value) else value
+
+    return [equation.replace(params={name: rewrite(v) for name, v in equation.params.items()})]
 
 
 def _run_trace(closed: Any, leaves: Sequence[Any]) -> list[Any]:
@@ -90,7 +113,10 @@ def compile_packed(
         # A function that closes over a tracer has further inputs.
         if len(jaxpr.invars) != len(leaves) or compile_cost.is_too_costly(jaxpr, list(is_packed)):
             raise LeaveToJax
-        return _rebuild(_compat.result_treedef(traced), _run_trace(traced.jaxpr, leaves))
+        closed = traced.jaxpr
+        if not any(_is_inexact_scalar(jaxpr.invars[index].aval) for index in passed):
+            closed = _compat.with_rewritten(closed, _unwatched)
+        return _rebuild(_compat.result_treedef(traced), _run_trace(closed, leaves))
 
     def call(*packed_arguments: Any) -> Any:
         try:

@@ -43,8 +43,8 @@ def follows_from_function(primitive: Any, params: Mapping[str, Any], is_in_a_rul
 def trace(primitive: Any, params: Mapping[str, Any], operand_types: Sequence[Any]) -> Any:
     """The jaxpr of the call's derivative with respect to all of its inexact arguments."""
     closed_over = params["num_consts"]
-    free = [n for n, each in enumerate(operand_types) if n >= closed_over and _is_inexact(each)]
-    result_types = list(filter(_is_inexact, params["call_jaxpr"].out_avals))
+    free = [n for n, each in enumerate(operand_types) if n >= closed_over and is_inexact(each)]
+    result_types = list(filter(is_inexact, params["call_jaxpr"].out_avals))
     is_forward = primitive.name == "custom_jvp_call"
 
     def derivative(operands: list[Any], direction: list[Any]) -> Any:
@@ -53,7 +53,7 @@ def trace(primitive: Any, params: Mapping[str, Any], operand_types: Sequence[Any
             results = _compat.bind(
                 primitive, [moved.get(*each) for each in enumerate(operands)], params
             )
-            return list(filter(_is_inexact, results))
+            return list(filter(is_inexact, results))
 
         point = [operands[n] for n in free]
         if is_forward:
@@ -65,5 +65,5 @@ def trace(primitive: Any, params: Mapping[str, Any], operand_types: Sequence[Any
     return jax.make_jaxpr(derivative)(list(operand_types), direction_types)
 
 
-def _is_inexact(value: Any) -> bool:
+def is_inexact(value: Any) -> bool:
     return bool(jnp.issubdtype(value.dtype, jnp.inexact))

@@ -26,6 +26,9 @@ _ORDERED_EFFECTS = frozenset({"OrderedDebugEffect", "OrderedIOEffect", "ErrorEff
 _KNOWN_EFFECTS = _ORDERED_EFFECTS | {"DebugEffect", "IOEffect"}
 """These are the effects of callbacks and checks, which a compiled loop keeps."""
 
+_Kept = dict[int, list[Pending]]
+"""The tracers that are still alive, by their member's row."""
+
 
 class _Waiting(NamedTuple):
     """A kind that has not run yet."""
@@ -90,7 +93,8 @@ class Recorder(_compat.Trace):  # type: ignore[misc]
             self._run_waiting()  # Joining that kind would put this part's effects before others.
             waiting = None
         if waiting is None:
-            waiting = self._waiting[key] = _Waiting(Kind(program, bool(self._effects)), outputs, [])
+            kind = Kind(program, bool(self._effects), isinstance(self.parent_trace, Recorder))
+            waiting = self._waiting[key] = _Waiting(kind, outputs, [])
         if is_ordered:
             self._ordered_kind = waiting.kind
         row = len(waiting.kind.members)
@@ -236,35 +240,53 @@ class Recorder(_compat.Trace):  # type: ignore[misc]
         waiting, self._waiting = self._waiting, {}
         with self._outside():
             for each in waiting.values():
-                (self._run_alone if len(each.kind.members) == 1 else self._run_merged)(each)
+                kept: _Kept = {}
+                for row, ref in each.kept:
+                    if (tracer := ref()) is not None:
+                        kept.setdefault(row, []).append(tracer)
+                is_alone = len(each.kind.members) == 1 or (kept and not each.kind.can_repeat())
+                (self._run_alone if is_alone else self._run_merged)(each, kept)
 
-    def _run_alone(self, waiting: _Waiting) -> None:
-        program, [member] = waiting.kind.program, waiting.kind.members
-        kept = [each for _, ref in waiting.kept if (each := ref()) is not None]
-        wanted = program.outputs + [each.slot for each in kept]
-        values = replay.evaluate(program, (), program.constants, wanted)
-        for number, value in zip(waiting.outputs, values, strict=False):
-            self._results.collectors[number].add(member, value)
-        _settle_all(kept, values[len(program.outputs) :])
+    def _run_alone(self, waiting: _Waiting, kept: _Kept) -> None:
+        kind, program = waiting.kind, waiting.kind.program
+        for row, member in enumerate(kind.members):
+            wanted = program.outputs + [each.slot for each in kept.get(row, ())]
+            values = replay.evaluate(program, (), kind.table[row], wanted)
+            for number, value in zip(waiting.outputs, values, strict=False):
+                self._results.collectors[number].add(member, value)
+            _settle_all(kept.get(row, ()), values[len(program.outputs) :])
 
-    def _run_merged(self, waiting: _Waiting) -> None:
-        kind, kept = waiting.kind, dict[int, dict[int, Pending]]()
-        for row, ref in waiting.kept:
-            if (tracer := ref()) is not None:
-                kept.setdefault(tracer.slot, {})[row] = tracer
-        slots = kind.program.outputs
+    def _run_merged(self, waiting: _Waiting, kept: _Kept) -> None:
+        kind, slots = waiting.kind, waiting.kind.program.outputs
+        stored = sorted({tracer.slot for tracers in kept.values() for tracer in tracers})
         if self._results.is_sum:
             added = list(zip(slots, waiting.outputs.values(), strict=True))
-            values, blocks = kind.run(added, list(kept), self._batch_size)
+            values, blocks = kind.run(added, stored, self._batch_size)
         else:
-            _, blocks = kind.run([], [*slots, *kept], self._batch_size)
+            _, blocks = kind.run([], [*slots, *stored], self._batch_size)
             values, blocks = blocks[: len(slots)], blocks[len(slots) :]
         for (number, leaf_type), value in zip(waiting.outputs.items(), values, strict=True):
             self._results.collectors[number].add_merged(kind.members, with_type(value, leaf_type))
-        for by_row, block in zip(kept.values(), blocks, strict=True):
-            tracers = list(by_row.values())
-            block = with_type(rows.take(block, list(by_row)), type_of(tracers[0]))
-            _settle_all(tracers, rows.split(block))
+        if kept:
+            _settle_stored(kind, kept, dict(zip(stored, blocks, strict=True)))
+
+
+def _settle_stored(kind: Kind, kept: _Kept, blocks: Mapping[int, Any]) -> None:
+    """Each part computes its stored values again, so a gradient reaches only those that are used.
+
+    Work on all of a slot's values together, such as a second sum, reads the merged block instead.
+    """
+    columns: dict[int, list[Any]] = {slot: [] for slot in blocks}
+    for row, values in zip(kept, kind.run_separately(kept, list(blocks)), strict=True):
+        by_slot = dict(zip(blocks, values, strict=True))
+        for tracer in kept[row]:
+            column = columns[tracer.slot]
+            settle(tracer, with_type(by_slot[tracer.slot], type_of(tracer)))
+            column.append(real(tracer))
+    if not kind.may_have_fixed_tracers():
+        for slot, column in columns.items():
+            if len(column) == len(kind.members):
+                rows.remember(with_type(blocks[slot], type_of(column[0])), column, are_copies=True)
 
 
 def _settle_all(tracers: Sequence[Pending], values: Sequence[Any]) -> None:

@@ -65,6 +65,15 @@ def is_changed_by_vmap(program: Program, inputs: Sequence[bool], constants: Sequ
     return False
 
 
+def can_repeat(program: Program) -> bool:
+    """Whether running it twice is sure to give the same numbers."""
+    return all(
+        step.operation.primitive.name not in (*CALLBACKS, "rng_uniform")
+        and all(map(can_repeat, step.operation.bodies))
+        for step in program.steps
+    )
+
+
 def _maps_exactly(value_type: Any) -> bool:
     """Of JAX's generators, only the default one promises the same bits under `vmap`."""
     if not isinstance(value_type, jax.core.ShapedArray):
@@ -152,8 +161,9 @@ def _slice(step: Step, operands: list[Any], starts: Sequence[Any]) -> Any:
     return [jax.lax.slice(window, [0] * len(sizes), sizes, params["strides"])]
 
 
-def _callback(step: Step, operands: list[Any], hidden: Sequence[Choice]) -> Any:
-    [(callbacks, position)] = hidden
+def _callback(step: Step, operands: list[Any], hidden: Sequence[Any]) -> Any:
+    [own] = hidden
+    callbacks, position = own if isinstance(own, Choice) else ([own], np.int32(0))
 
     def call_chosen(chosen: Any, *arguments: Any) -> Any:
         # An enclosing `vmap` may have broadcast the position.
