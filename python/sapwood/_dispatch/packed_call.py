@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from sapwood import _compat
@@ -19,6 +18,7 @@ from sapwood._batching import rows
 from sapwood._batching.buffers import cutter_for
 from sapwood._dispatch import compile_cost, watched
 from sapwood._dispatch.arguments import ARGUMENT_OPTIONS, Chosen
+from sapwood._rules.leaves import has_inexact_dtype
 from sapwood._storage.packing import Piece
 
 
@@ -48,10 +48,6 @@ def _rebuild(treedef: Any, leaves: Sequence[Any]) -> Any:
     if treedef_again != treedef or not all(map(operator.is_, leaves_again, leaves)):
         raise LeaveToJax
     return tree
-
-
-def _is_inexact_scalar(aval: Any) -> bool:
-    return not aval.shape and bool(jnp.issubdtype(aval.dtype, np.inexact))
 
 
 def _unwatched(equation: Any) -> list[Any]:
@@ -114,7 +110,8 @@ def compile_packed(
         if len(jaxpr.invars) != len(leaves) or compile_cost.is_too_costly(jaxpr, list(is_packed)):
             raise LeaveToJax
         closed = traced.jaxpr
-        if not any(_is_inexact_scalar(jaxpr.invars[index].aval) for index in passed):
+        passed_types = (jaxpr.invars[index].aval for index in passed)
+        if not any(not each.shape and has_inexact_dtype(each) for each in passed_types):
             closed = _compat.with_rewritten(closed, _unwatched)
         return _rebuild(_compat.result_treedef(traced), _run_trace(closed, leaves))
 

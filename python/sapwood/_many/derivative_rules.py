@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from sapwood import _compat
+from sapwood._rules.leaves import has_inexact_dtype
 
 LAZY_PARAMETERS = {
     "custom_jvp_call": ("jvp_jaxpr_fun",),
@@ -43,8 +43,10 @@ def follows_from_function(primitive: Any, params: Mapping[str, Any], is_in_a_rul
 def trace(primitive: Any, params: Mapping[str, Any], operand_types: Sequence[Any]) -> Any:
     """The jaxpr of the call's derivative with respect to all of its inexact arguments."""
     closed_over = params["num_consts"]
-    free = [n for n, each in enumerate(operand_types) if n >= closed_over and is_inexact(each)]
-    result_types = list(filter(is_inexact, params["call_jaxpr"].out_avals))
+    free = [
+        n for n, each in enumerate(operand_types) if n >= closed_over and has_inexact_dtype(each)
+    ]
+    result_types = list(filter(has_inexact_dtype, params["call_jaxpr"].out_avals))
     is_forward = primitive.name == "custom_jvp_call"
 
     def derivative(operands: list[Any], direction: list[Any]) -> Any:
@@ -53,7 +55,7 @@ def trace(primitive: Any, params: Mapping[str, Any], operand_types: Sequence[Any
             results = _compat.bind(
                 primitive, [moved.get(*each) for each in enumerate(operands)], params
             )
-            return list(filter(is_inexact, results))
+            return list(filter(has_inexact_dtype, results))
 
         point = [operands[n] for n in free]
         if is_forward:
@@ -63,7 +65,3 @@ def trace(primitive: Any, params: Mapping[str, Any], operand_types: Sequence[Any
 
     direction_types = [operand_types[n] for n in free] if is_forward else result_types
     return jax.make_jaxpr(derivative)(list(operand_types), direction_types)
-
-
-def is_inexact(value: Any) -> bool:
-    return bool(jnp.issubdtype(value.dtype, jnp.inexact))

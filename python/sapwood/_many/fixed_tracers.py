@@ -17,8 +17,8 @@ from jax.custom_derivatives import SymbolicZero
 from sapwood import _compat
 from sapwood._batching import rows
 from sapwood._many.batches import Outputs
-from sapwood._many.derivative_rules import is_inexact
 from sapwood._many.results import type_of, with_type
+from sapwood._rules.leaves import has_inexact_dtype
 
 Table = Sequence[Sequence[Any]]
 
@@ -32,9 +32,9 @@ class _Operand(NamedTuple):
 def may_be_mixed(column: Sequence[Any]) -> bool:
     """Whether a later derivative could move some of these values, and leave others fixed."""
     first = column[0]
-    if not isinstance(first, _compat.Tracer) or _compat.has_tangent(first) or not is_inexact(first):
+    if not isinstance(first, _compat.Tracer) or _compat.has_tangent(first):
         return False
-    return len({id(rows.block_of(value)) for value in column}) > 1
+    return has_inexact_dtype(first) and len({id(rows.block_of(value)) for value in column}) > 1
 
 
 def guarded(outputs: Outputs, run: Callable[[Table], Outputs], table: Table) -> Outputs:
@@ -85,7 +85,7 @@ def _by_pattern(
         )
         return typed
 
-    free = [at for at, each in enumerate(values) if is_free[at] and is_inexact(each)]
+    free = [at for at, each in enumerate(values) if is_free[at] and has_inexact_dtype(each)]
     again, slopes = jax.jvp(
         run_groups, [{at: values[at] for at in free}], [{at: tangents[at] for at in free}]
     )

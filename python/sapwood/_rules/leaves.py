@@ -101,6 +101,11 @@ def is_inexact(value: Any) -> bool:
     return bool(jax.numpy.issubdtype(dtype, np.inexact))
 
 
+def has_inexact_dtype(typed: Any) -> bool:
+    """Unlike `is_inexact`, this also takes the types in a jaxpr, which are not values."""
+    return bool(jax.numpy.issubdtype(typed.dtype, np.inexact))
+
+
 def unshared(leaf: Any) -> Any:
     """The leaf, or a copy if it is a NumPy array, which other code could edit in place."""
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
