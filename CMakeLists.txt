@@ -25,6 +25,7 @@ nanobind_add_module(
   csrc/module.cpp
   csrc/node_class.cpp
   csrc/plan.cpp
+  csrc/proofs.cpp
   csrc/recent_aux.cpp
   csrc/scalars.cpp
   csrc/shared_values.cpp

@@ -20,6 +20,7 @@ struct Callbacks {
   nb::handle empty;  // This is `numpy.empty`.
   nb::handle flatten_one_level;
   PyTypeObject* ndarray = nullptr;
+  PyTypeObject* tracer = nullptr;
   Py_ssize_t ndarray_weak_offset = 0;
   int max_depth = 0;
 
@@ -41,6 +42,9 @@ inline Callbacks callbacks;
 
 // This is thrown when containers nest past `max_depth`.
 struct TooDeep {};
+
+// This is thrown when Python has changed an instance or its class's rules, during its flatten.
+struct ReadAgain {};
 
 // A walk that has taken this many steps has Python make sure that shared parts are not to blame.
 constexpr size_t kLongWalk = 1 << 21;

@@ -1,6 +1,8 @@
 #include "flatten.h"
 
+#include "dict_order.h"
 #include "node_class.h"
+#include "proofs.h"
 #include "recent_aux.h"
 #include "split.h"
 
@@ -66,7 +68,8 @@ NB_INLINE bool take_values(const AttributeOrder& order, PyObject* const* array, 
     PyObject* child = out.children[index] = array[split.children[index]];
     if (NB_UNLIKELY(!child)) return false;
     if (PyFloat_CheckExact(child)) continue;
-    if (split.by_value >> index & 1 ? !is_plainly_traced(child) : is_array_subclass(child)) {
+    if (split.by_value >> index & 1 ? !is_plainly_traced(child)
+                                    : is_array_subclass(child) || may_hold_unsorted_dict(child)) {
       return false;
     }
   }
@@ -98,6 +101,9 @@ NB_NOINLINE bool try_new_split(const AttributeOrder& order, PyObject* const* arr
 }
 
 NB_INLINE bool try_order(const AttributeOrder& order, PyObject* const* array, FastFlattened& out) {
+  if (NB_UNLIKELY(order.watch.is_valid()) &&
+      !is_plainly_proven(order.watch.ptr(), array, order.watched))
+    return false;
   return try_split(order, array, out) || try_new_split(order, array, out);
 }
 
@@ -124,19 +130,13 @@ AuxRef intern_and_remember(const Attributes& attributes, PyObject* obj, uint64_t
   return aux;
 }
 
-}  // namespace
-
-bool try_flatten_fast(const NodeClass& node_class, PyObject* obj, FastFlattened& out) {
-  if (!kHasGil) return false;  // Another thread could free what is borrowed.
-  if (pins_of(node_class, obj)) return false;
-  PyObject* const* array;
-  const AttributeOrder* order = node_class.find_in_place(obj, array);
-  return order ? try_order(*order, array, out) : try_by_names(node_class, obj, out);
-}
-
-void flatten(NodeClass& node_class, PyObject* obj, uint64_t missed, Flattened& out) {
+void flatten_once(NodeClass& node_class, PyObject* obj, uint64_t missed, Flattened& out) {
   Attributes attributes;
   node_class.read(obj, out.stored, attributes);
+  if (attributes.watch && !is_proven(attributes.watch.ptr(), attributes.watched) &&
+      !attributes.watch.attr("prove")(nb::handle(obj)).is(Py_True)) {
+    throw ReadAgain();
+  }
   const Layout& layout = *attributes.layout;
   nb::object pins = layout.looks_at_values ? pins_of(node_class, obj) : nb::object();
   size_t index = 0;
@@ -150,6 +150,33 @@ void flatten(NodeClass& node_class, PyObject* obj, uint64_t missed, Flattened& o
   out.aux = missed && !pins && index <= StaticValues::kMost
                 ? intern_and_remember(attributes, obj, missed)
                 : intern(attributes.layout_object, layout, attributes.values.begin(), obj);
+  auto is_suspect = [](PyObject* child) { return may_hold_unsorted_dict(child); };
+  if (std::any_of(out.children.begin(), out.children.end(), is_suspect)) {
+    out.aux.object = node_class.keep_order(out.aux.object, tuple_of(out.children));
+    out.aux.aux = &nb::cast<const Aux&>(out.aux.object);
+  }
+}
+
+}  // namespace
+
+bool try_flatten_fast(const NodeClass& node_class, PyObject* obj, FastFlattened& out) {
+  if (!kHasGil) return false;  // Another thread could free what is borrowed.
+  if (pins_of(node_class, obj)) return false;
+  PyObject* const* array;
+  const AttributeOrder* order = node_class.find_in_place(obj, array);
+  return order ? try_order(*order, array, out) : try_by_names(node_class, obj, out);
+}
+
+void flatten(NodeClass& node_class, PyObject* obj, uint64_t missed, Flattened& out) {
+  while (true) {
+    try {
+      return flatten_once(node_class, obj, missed, out);
+    } catch (ReadAgain&) {
+      missed = 0;
+      out.children.clear();
+      out.stored.clear();
+    }
+  }
 }
 
 }  // namespace sapwood

@@ -60,10 +60,11 @@ struct Layout {
   nb::tuple names, roles, keys;
   nb::object reduce_aux;     // It pickles an Aux of this layout.
   nb::object after_rebuild;  // Unless it is null, it is called with each rebuilt instance.
+  nb::object on_tracers;     // This is likewise, but only for an instance that is given a tracer.
   std::vector<Attribute> attributes;
   bool looks_at_values = false;
   bool uses_dict = false;
-  nb::set seen_splits;  // It has an int for each way in which instances have been split.
+  nb::set seen_splits;  // It has an int for each split of which Python has seen enough.
   // This is where SharedValues keeps those that are not slots. The first rebuild fills it in.
   mutable std::vector<uint32_t> shared_indices;
 };

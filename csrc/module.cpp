@@ -7,6 +7,7 @@
 #include "entry_points.h"
 #include "node_class.h"
 #include "plan.h"
+#include "proofs.h"
 #include "statics.h"
 #include "types.h"
 
@@ -28,6 +29,7 @@ void configure(nb::object module) {
   callbacks.empty = keep("empty");
   callbacks.flatten_one_level = keep("flatten_one_level");
   callbacks.ndarray = reinterpret_cast<PyTypeObject*>(keep("ndarray").ptr());
+  callbacks.tracer = reinterpret_cast<PyTypeObject*>(keep("Tracer").ptr());
   callbacks.ndarray_weak_offset = callbacks.ndarray->tp_weaklistoffset;
   callbacks.max_depth = nb::cast<int>(module.attr("MAX_DEPTH"));
   callbacks.module = module.release();
@@ -64,7 +66,13 @@ NB_MODULE(_native, module) {
           .def_ro("cls", &Layout::cls)
           .def_ro("names", &Layout::names)
           .def_ro("roles", &Layout::roles)
-          .def_ro("keys", &Layout::keys);
+          .def_ro("keys", &Layout::keys)
+          .def_ro("reduce_aux", &Layout::reduce_aux)
+          .def_prop_ro("after_rebuild",
+                       [](const Layout& layout) {
+                         return layout.after_rebuild ? layout.after_rebuild : nb::none();
+                       })
+          .def_rw("on_tracers", &Layout::on_tracers);
 
   static PyType_Slot aux_slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(Aux::traverse)}, {}};
   Aux::type = reinterpret_cast<PyTypeObject*>(
@@ -101,6 +109,8 @@ NB_MODULE(_native, module) {
   module.def("declare", declare);
   module.def("dispatch", Plan::dispatch);
   module.def("make_aux", make_aux);
+  module.def("note_proof", note_proof);
+  module.def("forget_proof", forget_proof);
   module.def("validate", validate_attributes);
   module.def("has_instance_dict", [](nb::type_object cls) {
     return has_instance_dict(reinterpret_cast<PyTypeObject*>(cls.ptr()));

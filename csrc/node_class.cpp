@@ -10,12 +10,16 @@ NB_INLINE void apply(const AttributeOrder& order, PyObject* const* array, Attrib
   out.layout = order.layout;
   for (size_t position : order.positions) out.values.push_back(array[position]);
   out.traced_names = order.traced_names_at < 0 ? nullptr : array[order.traced_names_at];
+  out.watch = order.watch;
+  for (size_t position : order.watched) out.watched.push_back(array[position]);
 }
 
 }  // namespace
 
-NodeClass::NodeClass(PyTypeObject* type, nb::tuple slots, nb::object find_order, nb::object meet_in)
-    : meet(meet_in),
+NodeClass::NodeClass(PyTypeObject* type, nb::tuple slots, nb::object find_order, nb::handle hooks)
+    : meet(hooks.attr("meet")),
+      look_over(hooks.attr("look_over")),
+      keep_order(hooks.attr("keep_order")),
       pins_by_id(callbacks.call("pins_in_class", nb::handle(reinterpret_cast<PyObject*>(type)))),
       has_dict_(has_instance_dict(type)),
       find_order_(find_order) {
@@ -74,6 +78,7 @@ void NodeClass::read(PyObject* obj, Refs<>& held, Attributes& out) {
   if (order && std::all_of(order->shared.indices.begin(), order->shared.indices.end(), is_there)) {
     apply(*order, array, out);
     for (PyObject* value : out.values) held.push_back(value);
+    for (PyObject* value : out.watched) held.push_back(value);
     if (out.traced_names) held.push_back(out.traced_names);
     return;
   }
@@ -115,10 +120,13 @@ NB_NOINLINE void NodeClass::read_afresh(PyObject* obj, Refs<>& held, Attributes&
   order.positions.reserve(names.size());
   for (nb::handle position : answer[1]) order.positions.push_back(nb::cast<uint32_t>(position));
   order.traced_names_at = nb::cast<Py_ssize_t>(answer[2]);
+  if (!answer[3].is_none()) order.watch = answer[3];
+  for (nb::handle position : answer[4]) order.watched.push_back(nb::cast<uint32_t>(position));
   apply(order, held.begin(), out);
 
   if (in_place) {
     for (uint32_t& position : order.positions) position = places[position];
+    for (uint32_t& position : order.watched) position = places[position];
     if (order.traced_names_at >= 0) order.traced_names_at = places[order.traced_names_at];
   } else {
     order.names = stored;
@@ -130,10 +138,10 @@ NB_NOINLINE void NodeClass::read_afresh(PyObject* obj, Refs<>& held, Attributes&
                                : full_slots_);
 }
 
-void declare(nb::type_object cls, nb::tuple slots, nb::object find_order, nb::object meet) {
+void declare(nb::type_object cls, nb::tuple slots, nb::object find_order, nb::handle hooks) {
   auto* type = reinterpret_cast<PyTypeObject*>(cls.ptr());
   if (NodeClass* node_class = find_node_class(type)) return node_class->start_afresh(find_order);
-  set_node_class(type, new NodeClass(type, slots, find_order, meet));
+  set_node_class(type, new NodeClass(type, slots, find_order, hooks));
 }
 
 }  // namespace sapwood

@@ -30,6 +30,8 @@ struct AttributeOrder {
   const Layout* layout = nullptr;
   std::vector<uint32_t> positions;  // The layout's attributes lie here in the matched array.
   Py_ssize_t traced_names_at = -1;
+  nb::object watch;  // It is null unless instances need a proof.
+  std::vector<uint32_t> watched;
 
   nb::object names;            // It is a tuple of the stored names, or null if matched in place.
   SharedValues::Order shared;  // It identifies an instance with SharedValues.
@@ -42,17 +44,19 @@ struct Attributes {
   const Layout* layout;
   Borrowed values;
   PyObject* traced_names;  // It is borrowed, and null if the instance has none.
+  nb::object watch;
+  Borrowed watched;
 };
 
 // It lives for ever, as the class's registration does.
 class NodeClass {
  public:
-  NodeClass(PyTypeObject* type, nb::tuple slots, nb::object find_order, nb::object meet);
+  NodeClass(PyTypeObject* type, nb::tuple slots, nb::object find_order, nb::handle hooks);
 
   // Forgets every order, because the class's rules have changed.
   void start_afresh(nb::object find_order);
 
-  const nb::object meet;        // This is a `sapwood._rules.split.Meet`.
+  const nb::object meet, look_over, keep_order;  // These are `sapwood._backend.interface.Hooks`.
   const nb::object pins_by_id;  // This dict has the pins of this class's instances.
 
   // `held` keeps the values alive.
@@ -117,6 +121,6 @@ class NodeClass {
 };
 
 // Starts to handle a class, or starts afresh. `sapwood._backend.interface` has the contract.
-void declare(nb::type_object cls, nb::tuple slots, nb::object find_order, nb::object meet);
+void declare(nb::type_object cls, nb::tuple slots, nb::object find_order, nb::handle hooks);
 
 }  // namespace sapwood

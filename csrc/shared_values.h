@@ -86,6 +86,8 @@ class SharedValues {
 
   PyObject** items() const { return reinterpret_cast<PyObject**>(base_) + kWordsBeforeItems; }
 
+  PyObject* in_order(size_t position) const { return items()[order_byte(position)]; }
+
   // Call this only on a new instance, which has no `__dict__` object to keep in step.
   NB_INLINE void append(uint32_t index, PyObject* value) {
     items()[index] = Py_NewRef(value);

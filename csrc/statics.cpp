@@ -1,5 +1,6 @@
 #include "statics.h"
 
+#include "node_class.h"
 #include "split.h"
 #include "tokens.h"
 
@@ -148,8 +149,8 @@ void take_values(Aux& aux, PyObject* const* values, nb::handle owner) {
   aux.is_simple = aux.copied.empty() && !aux.pins && !layout.after_rebuild;
 }
 
-// Shows Python the first instance that splits in each way. A new split always makes a new Aux.
-void show_if_first(const Layout& layout, PyObject* const* values, nb::handle owner) {
+// Shows Python the instance of a new Aux, until it has seen enough of those that split in this way.
+void show_to_python(const Layout& layout, PyObject* const* values, nb::handle owner) {
   if (owner.is(callbacks.child)) return;  // The values belong to no instance.
   uint64_t split = 0;
   for (size_t index = 0; index < layout.attributes.size(); ++index) {
@@ -157,13 +158,14 @@ void show_if_first(const Layout& layout, PyObject* const* values, nb::handle own
   }
   nb::int_ code(split);
   if (checked(PySet_Contains(layout.seen_splits.ptr(), code.ptr()))) return;
-  callbacks.call("first_sight", owner);
-  checked(PySet_Add(layout.seen_splits.ptr(), code.ptr()));
+  nb::object is_enough = find_node_class(layout.type())->look_over(owner);
+  if (is_enough.is_none()) throw ReadAgain();
+  if (is_enough.is(Py_True)) checked(PySet_Add(layout.seen_splits.ptr(), code.ptr()));
 }
 
 NB_NOINLINE AuxRef make_aux(nb::handle layout_object, const Layout& layout, PyObject* const* values,
                             nb::handle owner, const Tokens& live_tokens) {
-  show_if_first(layout, values, owner);
+  show_to_python(layout, values, owner);
   nb::object object = nb::inst_alloc(reinterpret_cast<PyObject*>(Aux::type));
   Aux* aux = new (nb::inst_ptr<Aux>(object)) Aux;
   nb::inst_mark_ready(object);

@@ -68,9 +68,7 @@ NB_NOINLINE nb::object unflatten_in_full(const Aux& aux, PyObject* const* childr
   return obj;
 }
 
-}  // namespace
-
-nb::object unflatten(const Aux& aux, PyObject* const* children) {
+NB_INLINE nb::object unflatten_either_way(const Aux& aux, PyObject* const* children) {
   const Layout& layout = *aux.layout;
   auto is_plain = [](PyObject* child) {
     return PyFloat_CheckExact(child) || is_plainly_traced(child);
@@ -80,6 +78,23 @@ nb::object unflatten(const Aux& aux, PyObject* const* children) {
     return build(layout, PySequence_Fast_ITEMS(aux.values.ptr()), children);
   }
   return unflatten_in_full(aux, children);
+}
+
+NB_NOINLINE nb::object unflatten_and_tell_of_tracers(const Aux& aux, PyObject* const* children) {
+  nb::object obj = unflatten_either_way(aux, children);
+  auto is_tracer = [](PyObject* child) {
+    return !PyFloat_CheckExact(child) && PyObject_TypeCheck(child, callbacks.tracer);
+  };
+  if (std::any_of(children, children + aux.child_count, is_tracer)) aux.layout->on_tracers(obj);
+  return obj;
+}
+
+}  // namespace
+
+nb::object unflatten(const Aux& aux, PyObject* const* children) {
+  return NB_UNLIKELY(aux.layout->on_tracers.is_valid())
+             ? unflatten_and_tell_of_tracers(aux, children)
+             : unflatten_either_way(aux, children);
 }
 
 }  // namespace sapwood

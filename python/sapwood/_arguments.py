@@ -26,3 +26,12 @@ def by_pattern(given: object, function: str) -> Iterable[tuple[Any, Any]]:
             f"but was given a {type_name(given)}."
         )
     return given.items()
+
+
+def as_sharing(given: object) -> bool | None:
+    if given is not None and not isinstance(given, bool):
+        raise OptionError(
+            f"shared= was given {brief(given)}. Pass True or False. To join parts by path in a fit, use "
+            "tied=."
+        )
+    return given

@@ -6,7 +6,7 @@ When a version of JAX is dropped or added, this should be the only module that h
 import functools
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import jax
@@ -81,6 +81,27 @@ def current_trace() -> object | None:
 
 def under_trace() -> bool:
     return current_trace() is not None
+
+
+_config: Any = sys.modules["jax._src.config"]
+_mesh_owner = _config if hasattr(_config, "device_context") else sys.modules["jax._src.mesh"]
+_meshes = _mesh_owner.device_context, _mesh_owner.abstract_mesh_context_manager
+
+
+@contextmanager
+def _evaluating() -> Iterator[None]:
+    earlier = [each.swap_local(_config.config_ext.unset) for each in _meshes]
+    try:
+        with jax.core.eval_context():
+            yield
+    finally:
+        for each, value in zip(_meshes, earlier, strict=True):
+            each.set_local(value)
+
+
+def outside_any_trace() -> AbstractContextManager[None]:
+    """Operations in this context give real arrays. Unlike JAX's own, it works under `shard_map`."""
+    return _evaluating() if under_trace() else nullcontext()
 
 
 def is_concrete(value: Any) -> bool:

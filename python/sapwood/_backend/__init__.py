@@ -14,7 +14,16 @@ import warnings
 from jax.tree_util import register_pytree_node
 
 from sapwood._backend import callbacks
-from sapwood._backend.interface import CHILD, AttributeOrder, Aux, Backend, Buffer, Layout, Plan
+from sapwood._backend.interface import (
+    CHILD,
+    AttributeOrder,
+    Aux,
+    Backend,
+    Buffer,
+    Hooks,
+    Layout,
+    Plan,
+)
 from sapwood._backend.plans import agrees_with_jax, checked_plan
 from sapwood._errors import OptionError, SapwoodWarning
 
@@ -23,6 +32,7 @@ __all__ = [
     "AttributeOrder",
     "Aux",
     "Buffer",
+    "Hooks",
     "Layout",
     "Plan",
     "agrees_with_jax",

@@ -23,6 +23,17 @@ class Layout(Protocol):
     names: tuple[Any, ...]
     roles: tuple[Role, ...]
     keys: tuple[Any, ...]  # These are JAX's key entries, one for each name.
+    after_rebuild: Any
+    reduce_aux: Callable[[Any], Any]
+    on_tracers: Callable[[Any], None]
+    """Once this is set, it is called with each instance that is rebuilt with a tracer for a child."""
+
+
+class Watch(Protocol):
+    """Stands for the attributes whose values must have been proven, before a flatten accepts them."""
+
+    def prove(self, obj: Any, /) -> bool:
+        """Accept the instance, or raise. False means that it must be read again."""
 
 
 class AttributeOrder(NamedTuple):
@@ -31,6 +42,8 @@ class AttributeOrder(NamedTuple):
     layout: Layout
     positions: tuple[int, ...]  # For each name of the layout, this is its place among the stored.
     traced_names_at: int  # This is the place of TRACED_NAMES, or -1 if the instance has none.
+    watch: Watch | None
+    watched: tuple[int, ...]  # These are the places of the watch's attributes.
 
 
 FindOrder = Callable[[tuple[Any, ...], Any], AttributeOrder | None]
@@ -47,6 +60,23 @@ class Aux(Protocol):
 
     @property
     def layout(self) -> Layout: ...
+
+
+class Hooks(NamedTuple):
+    """What a flatten asks of the layers above, off its short path."""
+
+    meet: Meet
+    """This is called as `split.decide` calls it."""
+
+    look_over: Callable[[Any], bool | None]
+    """This is given the instance for which a new Aux is about to be made.
+
+    True means that no more need be shown that split in this way. None means that the class's rules
+    have changed, so the instance must be read again.
+    """
+
+    keep_order: Callable[[Aux, tuple[Any, ...]], Aux]
+    """This gives the aux data for children that may hold a dict that is not sorted."""
 
 
 class Buffer(NamedTuple):
@@ -92,13 +122,22 @@ class Backend(Protocol):
     ) -> Layout:
         """`slots` has a descriptor or None for each name. `reduce_aux` pickles an Aux."""
 
-    def declare(self, cls: type, slots: Any, find_order: FindOrder, meet: Meet, /) -> None:
+    def declare(self, cls: type, slots: Any, find_order: FindOrder, hooks: Hooks, /) -> None:
         """Start to handle a class with these slot descriptors, or start afresh.
 
-        The backend may remember what `find_order` gives, until the class is declared again. It
-        calls `meet` as `split.decide` does. It calls `suspects.first_sight` for the first instance
-        with each split of a layout, and again next time if that raises.
+        The backend may remember what `find_order` gives, until the class is declared again.
         """
+
+    def note_proof(self, watch: Watch, values: tuple[Any, ...], /) -> tuple[Any, list[Any]]:
+        """Let flatten accept these values of the watch's attributes, without calling `prove`.
+
+        Numbers and strings count by value, and NumPy arrays by their contents or, past 64 KiB, by
+        a sample of those. Containers and registered parts count by what they hold, four levels
+        deep. All else counts by its address. The result has a token for `forget_proof`, and those
+        other objects: the proof must be forgotten when one of them dies.
+        """
+
+    def forget_proof(self, token: Any, /) -> None: ...
 
     def flatten(self, obj: Any, /) -> tuple[Sequence[Any], Aux]: ...
     def flatten_with_keys(self, obj: Any, /) -> tuple[Sequence[tuple[Any, Any]], Aux]: ...

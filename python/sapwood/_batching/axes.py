@@ -166,7 +166,7 @@ def vmap(
         inputs.apply_to_arguments(in_axes, positional)
         for cursor in arguments[len(args) :]:
             inputs.apply(0, cursor)
-        entering.warn_of_meanings(leaf for leaf, axis in inputs.of.items() if axis is not None)
+        entering.refuse_meanings(leaf for leaf, axis in inputs.of.items() if axis is not None)
         # The result's structure is known only once `fn` has run, which is when JAX reads this.
         late_out_axes: list[Any] = []
         stage = "inputs"

@@ -11,7 +11,8 @@ import pickle
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from sapwood._rules import classes, contents, introspection, leaves, suspects
+from sapwood._replay.running import is_empty
+from sapwood._rules import classes, contents, introspection, leaves
 from sapwood._rules.roles import Factory
 
 _EMPTY = (dict, list, set, tuple)
@@ -23,7 +24,7 @@ def _portable(factory: Factory) -> Factory | None:
         pickle.dumps(factory)
         return factory
     value = factory()
-    is_simple = type(value) in leaves.ATOMS or (suspects.is_empty(value) and type(value) in _EMPTY)
+    is_simple = type(value) in leaves.ATOMS or (is_empty(value) and type(value) in _EMPTY)
     return functools.partial(copy.copy, value) if is_simple else None
 
 
@@ -49,7 +50,9 @@ def options_of(cls: type, held: Iterable[Any] = ()) -> dict[str, Any]:
     entries = {
         "options": told.options,
         "opaque": sorted({*classes.opaque_names_in(cls), *_opaque_among(held)}),
-        "computed": sorted(told.computed),
+        **classes.carried_findings(cls),
+        "caches": sorted(classes.findings_of(cls).caches & told.derived),
+        "replays": True,
         "factories": {name: factory for name, factory in factories.items() if factory},
         "named": classes.must_be_named(cls),
         "built_per_sample": registration and registration.is_built_per_sample,

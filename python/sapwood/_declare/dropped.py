@@ -6,24 +6,26 @@ it has failed to find the attribute on the instance, so other reads cost nothing
 these hooks with the class, so each has a stable name.
 """
 
+import contextlib
 import dataclasses
 import sys
 import types
 from collections.abc import Iterable
 from typing import Any
 
-import jax
-
-from sapwood._declare import derived
+from sapwood import _compat
 from sapwood._declare.special_methods import WrappedMethod
-from sapwood._errors import warn
-from sapwood._rules import classes, introspection, replay
-from sapwood._rules.constructors import constructor_of
+from sapwood._errors import DeclarationError, SapwoodError
+from sapwood._replay import deriving, running
+from sapwood._rules import classes, introspection
 from sapwood._rules.roles import EVERY_OTHER, ClassRules, DataclassRules
 from sapwood._stable import stable
 from sapwood._steps import attribute
 
 _ABSENT: Any = object()
+_BUILDERS = ("__init__", "__post_init__", "__setstate__")
+_COMPUTING = ("__call__", "__iter__", "__getitem__", "__len__")
+_MOST_FRAMES = 8
 
 
 def is_given(default: object) -> bool:
@@ -39,16 +41,33 @@ def default_of(field: Any) -> Any:
     return field.default if is_given(field.default) else field.default_factory()
 
 
+def _is_being_built(obj: object) -> bool:
+    """Whether the instance's own constructor is asking, as with `hasattr`, for what it has yet to set."""
+    frame: types.FrameType | None = sys._getframe(3)
+    for _ in range(_MOST_FRAMES):
+        if frame is None:
+            break
+        code = frame.f_code
+        if (
+            code.co_name in _BUILDERS
+            and code.co_argcount
+            and frame.f_locals.get(code.co_varnames[0]) is obj
+        ):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def _supply(obj: object, name: str, rules: ClassRules) -> Any:
     """A value for the missing attribute, or `_ABSENT`."""
-    if id(obj) in replay.under_construction:
+    if id(obj) in running.under_construction:
         return _ABSENT
     field = rules.fields.get(name) if isinstance(rules, DataclassRules) else None
     if name in rules.told.factories:
-        with jax.ensure_compile_time_eval():  # The instance may outlive a running trace.
+        with _compat.outside_any_trace():  # The instance may outlive a running trace.
             value = rules.told.factories[name]()
     elif name in rules.derived or name in rules.told.computed:
-        return derived.compute(obj, name).get(name, _ABSENT)
+        return _ABSENT if _is_being_built(obj) else deriving.compute(obj, name).get(name, _ABSENT)
     elif field and rules.is_dropped(name) and has_default(field):
         value = default_of(field)
     else:
@@ -59,8 +78,10 @@ def _supply(obj: object, name: str, rules: ClassRules) -> Any:
 
 def _missing(obj: object, name: str, rules: ClassRules) -> AttributeError:
     site = attribute(type(obj), name)
-    if name in rules.derived:
+    if name in rules.derived or name in rules.told.computed:
         problem = "is derived, but neither the constructor nor anything since has set it."
+    elif not rules.is_dropped(name):
+        return AttributeError(f"{type(obj).__name__!r} object has no attribute {name!r}")
     elif isinstance(rules, DataclassRules) and name in rules.fields:
         problem = (
             "is transient, so it was dropped when this instance was rebuilt. Give it a default, "
@@ -113,17 +134,18 @@ class MissingAttributes(WrappedMethod):
 
 @stable("WatchAssignments")
 class _WatchAssignments(WrappedMethod):
-    """Warns when other code assigns a derived attribute, since a rebuild would undo that."""
+    """Refuses other code's assignment to what `derived=` names, since a rebuild would undo it."""
 
     name = "__setattr__"
 
     def __call__(self, obj: Any, /, *args: Any) -> Any:
         cls, name = type(obj), args[0]
         registration = classes.registered.get(cls)
-        is_watched = registration and name in registration.rules.derived and name[0] != "_"
+        is_named = registration and name in registration.rules.derived - registration.rules.learnt
+        is_watched = is_named and name[0] != "_"
         if is_watched and not _is_building(obj, name):
-            warn(
-                f"{attribute(cls, name)} is derived, so the next transform will drop this value "
+            raise DeclarationError(
+                f"{attribute(cls, name)} is derived, so the next transform would drop this value "
                 "and compute it again. Change the constructor's arguments instead; or, if it is a "
                 "parameter of its own, name it in dynamic= when you register the class."
             )
@@ -132,7 +154,7 @@ class _WatchAssignments(WrappedMethod):
 
 def _is_building(obj: object, name: str) -> bool:
     """Whether the class's own code is running, or an unpickler is filling an empty slot."""
-    codes = constructor_of(type(obj)).codes
+    codes = {method.__code__ for _, method in introspection.methods_of(type(obj))}
     frame: types.FrameType | None = sys._getframe(2)
     while frame is not None and frame.f_code not in codes:
         frame = frame.f_back
@@ -140,6 +162,33 @@ def _is_building(obj: object, name: str) -> bool:
         return True
     is_slot = introspection.slot_for(type(obj), name)
     return bool(is_slot) and name not in introspection.stored_attributes(obj)
+
+
+@stable("FillsDict")
+class _FillsDict(WrappedMethod):
+    """Computes the derived attributes before the class's own code looks through its `__dict__`."""
+
+    name = "__getattribute__"
+
+    def __call__(self, obj: Any, /, *args: Any) -> Any:
+        if args[0] == "__dict__" and type(obj) in classes.registered:
+            rules, stored = classes.rules_for(obj), introspection.stored_attributes(obj)
+            if rules.derived.isdisjoint(stored):
+                # Code that only passes over the attributes must not fail for one that it ignores.
+                for name in sorted(rules.derived):
+                    if name not in introspection.stored_attributes(obj):
+                        with contextlib.suppress(SapwoodError):
+                            _supply(obj, name, rules)
+        return object.__getattribute__(obj, *args)
+
+
+def _reads_own_dict(cls: type) -> bool:
+    methods = (
+        each
+        for name, each in introspection.methods_of(cls)
+        if not name.startswith("__") or name in _COMPUTING
+    )
+    return any(not {"__dict__", "vars"}.isdisjoint(each.__code__.co_names) for each in methods)
 
 
 def _install(hook: type[WrappedMethod], cls: type) -> None:
@@ -168,10 +217,14 @@ def install(cls: type) -> None:
     This reads no rules, since a class that cloudpickle is loading has no constructor yet.
     """
     told = classes.told_of(cls)
-    computed = {name for name, option in told.options.items() if option == "derived"}
-    computed = (computed | told.computed) - {EVERY_OTHER}
-    _stand_in_for(cls, {*computed, *told.factories}, outranks_the_class=True)
+    named = {name for name, option in told.options.items() if option == "derived"}
+    named = (named | told.computed if EVERY_OTHER in named else named) - {EVERY_OTHER}
+    derived = named | told.computed | told.derived
+    _stand_in_for(cls, {*derived, *told.factories}, outranks_the_class=True)
     transient = (name for name, option in told.options.items() if option == "transient")
     _stand_in_for(cls, transient, outranks_the_class=False)
-    if any(not name.startswith("_") for name in computed):
+    if any(not name.startswith("_") for name in named):
         _install(_WatchAssignments, cls)
+    is_ordinary = introspection.find_in_mro(cls, "__getattribute__") is object.__getattribute__
+    if derived and is_ordinary and _reads_own_dict(cls):
+        _install(_FillsDict, cls)

@@ -11,10 +11,10 @@ from typing import Any, TypeVar, overload
 
 from sapwood._arguments import as_names
 from sapwood._declare import registry
-from sapwood._declare.options import Request, options_by_class, warn_of_wide_names
+from sapwood._declare.options import Request, options_by_class, refuse_wide_names
 from sapwood._declare.survey import Survey
 from sapwood._errors import OptionError, brief, warn
-from sapwood._rules import classes, introspection, suspects
+from sapwood._rules import classes, introspection
 from sapwood._rules.roles import EVERY_OTHER, Factory, Option
 from sapwood._rules.transactions import see_through
 
@@ -52,7 +52,8 @@ def _opaque_classes(given: Any) -> tuple[type, ...]:
 def _register(survey: Survey) -> None:
     """Check all that the survey found, and only then register it."""
     options = options_by_class(survey.requests, survey.attributes)
-    warn_of_wide_names(survey.requests, options, survey.named)
+    survey.raise_refusal()
+    refuse_wide_names(survey.requests, options, survey.named)
     for cls, reason in survey.refused.items():
         warn(f"register_model cannot register {cls.__name__}, so it stays one leaf: {reason}.")
     if survey.derives_all:
@@ -72,14 +73,6 @@ def _commit(survey: Survey, options: Mapping[type, Mapping[str, Option]], call: 
             requests = (r for r in survey.requests if r.name in options[cls] and r.concerns(cls))
             factories = {each.name: each.factory for each in requests if each.factory}
             registry.add_options(registration, options[cls], factories)
-
-
-def _warn_of_not_parameters(survey: Survey) -> None:
-    """The first flatten would say the same, but this is the call in which the fix belongs."""
-    examples = {type(place.value): place.value for place in survey.places}
-    for cls, example in examples.items():
-        if cls in classes.registered and not classes.registered[cls].is_built_per_sample:
-            suspects.warn_of_not_parameters(example)
 
 
 @overload
@@ -162,5 +155,4 @@ def register_model(
         survey = Survey(_requests(given), _opaque_classes(opaque), derives_all=derived is True)
         survey.walk(model)
         _register(survey)
-    _warn_of_not_parameters(survey)
     return model

@@ -7,7 +7,7 @@ name must belong to some class of the model, and agree with whatever was said of
 import inspect
 from typing import Any, NamedTuple
 
-from sapwood._errors import OptionError, listing, nearest, warn
+from sapwood._errors import OptionError, listing, nearest
 from sapwood._rules import classes, float_hints, introspection
 from sapwood._rules.constructors import constructor_of
 from sapwood._rules.roles import FIELD_ROLES, DataclassRules, Factory, Option, is_sapwood_dataclass
@@ -49,7 +49,7 @@ def options_by_class(requests: list[Request], seen: _Seen) -> dict[type, dict[st
     return options
 
 
-def warn_of_wide_names(
+def refuse_wide_names(
     requests: list[Request], options: dict[type, dict[str, Option]], named: set[type]
 ) -> None:
     """A bare name that is meant for one class would also freeze a parameter of an older model."""
@@ -66,9 +66,9 @@ def warn_of_wide_names(
         calls = {registration and registration.declared_by for registration in hit.values()}
         if earlier and len(calls) > 1:
             meant = next((c.__name__ for c in hit if c.__name__ not in earlier), earlier[0])
-            warn(
+            raise OptionError(
                 f"static={request.text!r} also applies to {listing(earlier)}, which an earlier "
-                f"call registered, so {request.name} is now static in every such instance. Name "
+                f"call registered, so {request.name} would be static in every such instance. Name "
                 f"each class that you mean, as in static='{meant}.{request.name}'."
             )
 
@@ -83,11 +83,15 @@ def _targets(request: Request, seen: _Seen) -> list[type]:
     targets, declaring = [], []
     for cls in reached:
         rules = DataclassRules(cls) if is_sapwood_dataclass(cls) else None
-        is_open = rules and request.option == "derived" and request.name in rules.open_fields
-        if rules and request.name in rules.declared and not is_open:
+        if rules and request.name in rules.declared and request.name not in rules.open_fields:
             _check_agrees(request, rules)
-            declaring.append(cls)
-        elif request.name in known[cls] or (not rules and _takes_any_attribute(cls)):
+            # For a field, dynamic= still says that JAX may have the value as it is.
+            (targets if request.option == "dynamic" else declaring).append(cls)
+        elif (
+            request.name in known[cls]
+            or request.name in classes.findings_of(cls).derived
+            or (not rules and _takes_any_attribute(cls))
+        ):
             targets.append(cls)
     if request.option == "derived" and targets:
         targets = _deriving(request, targets, known)

@@ -8,19 +8,23 @@ its options, and loading such a pickle registers the class.
 """
 
 import functools
+import itertools
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from sapwood import _compat
-from sapwood._backend import CHILD, AttributeOrder, Aux, core
-from sapwood._declare import cached_properties, carried, derived, dropped, layouts
+from sapwood._backend import CHILD, AttributeOrder, Aux, Hooks, core
+from sapwood._declare import cached_properties, carried, dropped, layouts
 from sapwood._declare.special_methods import WrappedMethod
 from sapwood._declare.survey import Survey
 from sapwood._errors import DeclarationError, listing, type_name
-from sapwood._rules import classes, introspection, replay, scanning, split, suspects
+from sapwood._replay import keeping, recipes
+from sapwood._rules import classes, dict_order, introspection, leaves, losses, scanning, split
 from sapwood._rules.classes import Registration, registered
-from sapwood._rules.roles import Factory, Option, Role, is_sapwood_dataclass
+from sapwood._rules.roles import Factory, Option, Role, is_sapwood_dataclass, keep_marker
 from sapwood._rules.scanning import Holds
 from sapwood._rules.transactions import see_through
 from sapwood._stable import stable
@@ -60,7 +64,7 @@ def _register_new(cls: type) -> None:
     cached_properties.guard(cls)
     # JAX comes first, since once the backend knows the class, it hands JAX its instances.
     _compat.register_node(cls, core.flatten, core.unflatten, core.flatten_with_keys)
-    registered.setdefault(cls, Registration(cls))
+    registered.setdefault(cls, Registration(cls, reset_family))
     _declare_to_backend(cls)
     if not is_sapwood_dataclass(cls):  # A dataclass registers itself when it is imported.
         _Reduce.install(cls)
@@ -74,8 +78,6 @@ def register_surveyed(cls: type, survey: Survey) -> Registration | None:
     registration = register(cls)
     if registration:
         registration.is_built_per_sample |= cls in survey.from_library
-        registration.studied |= survey.studied.get(cls, set())
-        add_computed(registration, survey.computed.get(cls, ()))
     return registration
 
 
@@ -86,21 +88,36 @@ def meet(owner: Any, name: Any, value: Any) -> int:
         with classes.lock:
             survey = Survey()
             survey.walk_attribute(owner, name, value)
+            survey.raise_refusal()
             for _, error in survey.failures:
                 raise error
-            if registered[type(owner)].is_built_per_sample:
-                survey.from_library.update(survey.attributes)
             see_through(lambda: [register_surveyed(cls, survey) for cls in survey.attributes])
         holds = scanning.scan(value)
     if holds & Holds.SUSPECT:
-        suspects.look_at_value(owner, name, value)
+        losses.look_at_value(owner, name, value)
     return holds
+
+
+def _look_over(obj: Any) -> bool | None:
+    """The backend's hook for an instance with new static values, which may choose another branch."""
+    findings = classes.findings_of(type(obj))
+    version = findings.version
+    recipe = recipes.settle(obj)
+    if findings.version != version:
+        return None
+    for name, value in classes.rules_of(type(obj)).kept(obj).items():
+        if not leaves.is_plain_data(value):
+            losses.look_at_value(obj, name, value)
+    return recipe.suits_any_settings
+
+
+_HOOKS = Hooks(meet, _look_over, layouts.keep_order)
 
 
 def _declare_to_backend(cls: type) -> None:
     dropped.install(cls)
     # Each declaration gets a new cache, so that no thread can add a stale answer to it.
-    core.declare(cls, registered[cls].slots, functools.partial(_find_order, {}), meet)
+    core.declare(cls, registered[cls].slots, functools.partial(_find_order, {}), _HOOKS)
 
 
 def _find_order(known: dict[Any, Any], names: Sequence[Any], obj: Any) -> AttributeOrder | None:
@@ -111,13 +128,13 @@ def _find_order(known: dict[Any, Any], names: Sequence[Any], obj: Any) -> Attrib
     rules = registration.rules
     if rules.store_class_defaults(obj):
         return None
-    is_scratch = id(obj) in replay.under_construction
-    if not is_scratch and not registration.studied.issuperset(derived.names_to_study(obj, rules)):
-        computed = derived.study(obj, rules)
-        with classes.lock:
-            registration.studied.update(derived.names_to_study(obj, rules))
-            add_computed(registration, computed)
+    findings = classes.findings_of(type(obj))
+    version = findings.version
+    recipe = recipes.settle(obj)
+    if findings.version != version:
         return None
+    if rules.derived.isdisjoint(names):
+        recipes.note_new_ranks(obj, recipe)
     if len(known) >= _KEPT_ORDERS:
         known.clear()
     order = known[names] = layouts.find_order(type(obj), _reduce_aux, names)
@@ -148,15 +165,6 @@ def add_options(
             see_through(change)
 
 
-def add_computed(registration: Registration, names: Collection[str]) -> None:
-    def change() -> None:
-        registration.computed = registration.computed.union(names)
-        reset_family(registration.cls)
-
-    if not registration.computed.issuperset(names):
-        see_through(change)
-
-
 def _is_worker() -> bool:
     import multiprocessing  # It is too slow to import with the package.
 
@@ -178,7 +186,7 @@ def _adopt(cls: type, pickled: Mapping[str, Any], is_named: bool = False) -> Non
         if not (registration := registered.get(cls)) or not pickled:
             return
         # Whatever the options are here, a stored instance that lacks these must not lose them.
-        add_computed(registration, pickled.get("computed", ()))
+        classes.adopt_findings(cls, pickled)
         if not registration.declared_by or _is_worker():
             told = classes.told_of(cls)
             registration.opaque_names.update(pickled.get("opaque", ()))
@@ -216,6 +224,8 @@ def _load_instance(
 ) -> Any:
     _adopt(cls, pickled)
     obj = make(*args)
+    if "replays" not in pickled:
+        keeping.note_stored(obj)
     if pins:
         split.pin(obj, pins)
     return obj
@@ -231,7 +241,26 @@ def _load_reduce_hook(cls: type, pickled: Mapping[str, Any], own: Any) -> _Reduc
 def _reduce_aux(aux: Aux) -> Any:
     cls, names = aux.layout.cls, aux.layout.names
     statics = {n: value for n, value in zip(names, aux.values, strict=True) if value is not CHILD}
-    return load_aux, (cls, carried.options_of(cls, statics.values()), names, statics)
+    orders = {"orders": found} if (found := dict_order.orders_of(aux.layout)) else {}
+    return load_aux, (cls, carried.options_of(cls, statics.values()) | orders, names, statics)
+
+
+def _no_longer_kept(cls: type, names: tuple[Any, ...], statics: Mapping[Any, Any]) -> list[str]:
+    """Those attributes of a stored split that its class derives. A fit may have moved them."""
+    refused: set[str] = set()
+    if not any(classes.findings_of(cls).recipes.values()):  # With no instance seen, one is made up.
+        for shape in ((), (3,)):
+            numbers = (np.full(shape, 0.5 + 0.37 / n)[()] for n in itertools.count(1))
+            stand_in = introspection.build(
+                cls, {n: statics[n] if n in statics else next(numbers) for n in names}
+            )
+            recipe = recipes.recipe_for(stand_in, is_real=False)
+            refused = set(recipe.problem.values if recipe.problem else ())
+            if recipe.can_run:
+                break
+    rules = classes.rules_of(cls).for_names(names)
+    kept = filter(rules.is_undecided, rules.learnt | refused)
+    return sorted(set(kept).intersection(names)) if cls.__dictoffset__ else []
 
 
 @stable("aux")
@@ -246,7 +275,7 @@ def load_aux(
             f"A stored treedef needs sapwood to register {cls.__name__}, but {reason}. "
             "Load the treedef before that happens."
         )
-    names, role_of = tuple(names), classes.rules_of(cls).role_of
+    names = tuple(names)
     if not cls.__dictoffset__ and (
         lost := [n for n in names if not introspection.slot_for(cls, n)]
     ):
@@ -254,6 +283,10 @@ def load_aux(
             f"A stored treedef gives {cls.__name__} the attributes {listing(lost)}, for which it "
             "now has no slots. Load it with the class as it was, or declare that without slots."
         )
+    markers = dict.fromkeys(map(keep_marker, _no_longer_kept(cls, names, statics)), True)
+    names, statics = (*names, *markers), {**statics, **markers}
+    rules = classes.rules_of(cls).for_names(names)
+    names, role_of = tuple(rules.in_leaf_order(names)) if markers else names, rules.role_of
     roles = tuple(Role.STATIC if role is Role.TRANSIENT else role for role in map(role_of, names))
-    layout = layouts.layout_for(cls, names, roles, _reduce_aux)
+    layout = layouts.layout_for(cls, names, roles, _reduce_aux, pickled.get("orders", ()))
     return core.make_aux(layout, tuple(statics.get(name, CHILD) for name in names))

@@ -5,13 +5,14 @@ at their word. One that is merely met inside a model is tried first: if its inst
 flattened, it stays unregistered, and the user can still name it in `opaque=`.
 """
 
+import collections
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from sapwood import _steps
-from sapwood._declare import derived
 from sapwood._declare.options import Request
-from sapwood._errors import SapwoodError, StaticValueError, type_name
+from sapwood._errors import DeclarationError, SapwoodError, StaticValueError, type_name
+from sapwood._replay import proof, recipes
 from sapwood._rules import (
     adapters,
     classes,
@@ -25,6 +26,8 @@ from sapwood._rules import (
     static_keys,
 )
 from sapwood._rules.roles import EVERY_OTHER, LOOKS_AT_VALUE, TRACED_NAMES, ClassRules, Role
+
+_MANY = 16
 
 
 class Place(NamedTuple):
@@ -66,8 +69,8 @@ class Survey:
         self.named: set[type] = set()
         self.refused: dict[type, str] = {}  # These were named, but cannot be registered.
         self.from_library: set[type] = set()
-        self.computed: dict[type, frozenset[str]] = {}
-        self.studied: dict[type, set[Any]] = {}
+        self.attributes_proven: set[type] = set()
+        self._refusals: list[tuple[Place, DeclarationError]] = []
         self.failures: list[tuple[Place, SapwoodError]] = []
         self._rules: dict[type, ClassRules] = {}
 
@@ -76,7 +79,13 @@ class Survey:
 
     def walk_attribute(self, owner: object, name: object, value: object) -> None:
         """Look only for new classes. A registered part will meet its own when it is flattened."""
-        start = Place(owner).below(value, name, owner=type(owner), is_met_again=True)
+        start = Place(owner).below(
+            value,
+            name,
+            owner=type(owner),
+            is_met_again=True,
+            is_from_library=recipes.is_built_per_sample(type(owner)),
+        )
         self._walk([start], enters_registered=False)
 
     def _walk(self, pending: list[Place], enters_registered: bool) -> None:
@@ -120,7 +129,7 @@ class Survey:
             return [place.below(item, None) for item in value]
         if contents.is_container(value):
             items = value.items() if isinstance(value, dict) else enumerate(value)
-            return [place.below(item, key) for key, item in items]
+            return [place.below(item, key) for key, item in self._unlike(place, items)]
         if adapter := adapters.for_model_type(cls):
             return [Place(part, None, place, is_from_library=True) for part in adapter.parts(value)]
         # A table or a data set that stands in a list beside the model has not been named.
@@ -130,12 +139,52 @@ class Survey:
         keyed = contents.possible_children(value)
         return [place.below(child, key, owner=cls, is_met_again=False) for key, child in keyed]
 
+    def _unlike(self, place: Place, items: Iterable[tuple[Any, Any]]) -> Iterable[tuple[Any, Any]]:
+        """The items of a container, without those that need no look beyond that at one like them.
+
+        Such an instance holds only atoms, so it leads nowhere. It is proven along with the first.
+        """
+        if len(place.value) < _MANY or place.is_from_library:
+            return items
+        unlike, groups = [], collections.defaultdict(list)
+        pairs, plain = list(items), {}
+        for pair in pairs:
+            cls = type(item := pair[1])
+            if (is_plain := plain.get(cls)) is None:
+                is_plain = plain[cls] = _has_only_a_dict(cls)
+            if is_plain:
+                stored = item.__dict__
+                groups[(cls, *stored, *map(type, stored.values()))].append(pair)
+            else:
+                unlike.append(pair)
+        for (cls, *_), group in groups.items():
+            first = group[0][1]
+            if (
+                not leaves.ATOMS.issuperset(map(type, vars(first).values()))
+                or not self._takes(cls, place.below(first, group[0][0]), False)
+                or recipes.is_built_per_sample(cls)
+            ):
+                unlike += group
+                continue
+            refusals = len(self._refusals)
+            rules = self._study(place.below(first, group[0][0]))
+            rest = (
+                proof.prove_alike([item for _, item in group], rules)
+                if len(self._refusals) == refusals
+                else []
+            )
+            unproven = {id(first), *map(id, rest)}
+            unlike += [pair for pair in group if id(pair[1]) in unproven] if rest else group[:1]
+        return unlike
+
     def _children(self, place: Place) -> list[Place]:
         """The attributes that could be traced once this call's options apply."""
         obj, cls = place.value, type(place.value)
-        stored, rules = introspection.stored_attributes(obj), self._rules_for(obj)
+        stored, rules = introspection.stored_attributes(obj), self._study(place).for_instance(obj)
         self.attributes[cls].update(stored)
         self.places.append(place)
+        if self._refusals and self._refusals[-1][0] is place:
+            return []
         if place.is_met_again and cls not in classes.registered:
             self._try_statics(place, rules)
         return [
@@ -156,14 +205,33 @@ class Survey:
                 options={**told.options, **options}, factories={**told.factories, **factories}
             )
             self._rules[cls] = roles.make_rules(cls, told)
-        rules = self._rules[cls]
-        earlier = classes.registered[cls].studied if cls in classes.registered else ()
-        studied = self.studied.setdefault(cls, set(earlier))
-        if not studied.issuperset(names := derived.names_to_study(obj, rules)):
-            computed = self.computed[cls] = rules.told.computed | derived.study(obj, rules)
-            studied.update(names)
-            self._rules[cls] = roles.make_rules(cls, rules.told._replace(computed=computed))
         return self._rules[cls]
+
+    def _study(self, place: Place) -> ClassRules:
+        """Find what the instance derives, and prove it. A refusal waits until the names are checked."""
+        obj, cls = place.value, type(place.value)
+        if place.is_from_library or recipes.is_built_per_sample(cls):
+            return self._rules_for(obj)
+        try:
+            while not proof.prove(
+                obj, self._rules_for(obj), is_strict=cls not in self.attributes_proven
+            ):
+                self._rules.pop(cls)
+            self.attributes_proven.add(cls)
+        except DeclarationError as error:
+            self._refusals.append((place, error))
+        return self._rules_for(obj)
+
+    def raise_refusal(self) -> None:
+        for place, error in self._refusals:
+            if place.parent is None:
+                raise error
+            outermost = self._new_parts_above(place)[-1:]
+            opaque = [
+                f" If it has no parameters of your fit, pass opaque={type_name(each.value)}."
+                for each in outermost
+            ]
+            raise type(error)(f"At {place.path}, {error}{''.join(opaque)}")
 
     def _try_statics(self, place: Place, rules: ClassRules) -> None:
         obj = place.value
@@ -235,6 +303,20 @@ class Survey:
             if failed.isdisjoint(type(each.value) for each in place.lineage())
         }
         return [cls for cls in self.attributes if cls in fit]
+
+
+def _has_only_a_dict(cls: type) -> bool:
+    is_ordinary = (
+        introspection.find_in_mro(cls, "__getattribute__") is vars(object)["__getattribute__"]
+    )
+    return (
+        is_ordinary
+        and introspection.find_in_mro(cls, "__dict__")
+        is introspection.dict_descriptor(cls)
+        is not None
+        and not introspection.slot_descriptors(cls)
+        and (cls in classes.registered or classes.can_register(cls))
+    )
 
 
 def _is_users_class(cls: type) -> bool:

@@ -127,7 +127,7 @@ def pack(tree: _Tree) -> Packed[_Tree]:
         [(3,), (64, 64)]
     """
     cursors, treedef = leaves_and_treedef(tree)
-    entering.warn_of_meanings(cursors, is_owner_warned=False)
+    entering.refuse_meanings(cursors)
     leaves = [cursor.value for cursor in cursors]
     packing = packing_for(treedef, tuple(map(_Sorter().entry, leaves)))
     buffers = {

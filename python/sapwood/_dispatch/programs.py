@@ -107,7 +107,7 @@ class Programs:
         """Plan for these blanked arguments. The result is as that of the backend's `dispatch`."""
         for cursor in argument_cursors(self.watched, *tree):
             # This walk also refuses a cycle, which JAX's would not survive.
-            entering.warn_of_meanings(cursor.leaves())
+            entering.refuse_meanings(cursor.leaves())
         leaves, treedef = _compat.flatten(tree)
         packing, compiled = self._choose(leaves, treedef, chosen, chosen.donated_leaves(*tree))
         buffers = [Buffer(dtype, len(at), at, range(len(at))) for dtype, at, _ in packing]

@@ -14,11 +14,12 @@ import jax
 import numpy as np
 
 from sapwood import _compat
-from sapwood._errors import first_line, listing, warn
+from sapwood._errors import SapwoodError, first_line, listing, warn
 from sapwood._explain.results import Result
 from sapwood._paths.cursor import Cursor
 from sapwood._paths.edits import Watch
-from sapwood._rules import classes, introspection, leaves, replay
+from sapwood._replay import running
+from sapwood._rules import classes, introspection, leaves
 from sapwood._rules.wording import show
 
 _MOST_TRIED = 40
@@ -60,9 +61,8 @@ def _loss_by_rounding(leaf: Cursor) -> float:
 
 
 class Calls:
-    def __init__(self, root: Cursor, fn: Callable[[Any], Any], caches: Mapping[Cursor, Any]):
-        """`caches` has the attributes that may be filled caches, each with its empty value."""
-        self.root, self.fn, self.caches = root, fn, caches
+    def __init__(self, root: Cursor, fn: Callable[[Any], Any]) -> None:
+        self.root, self.fn = root, fn
         self.leaves, self.treedef = root.leaves(), _compat.structure(root.value)
         self.values = [leaf.value for leaf in self.leaves]
         self.nudged = {id(value): _small_step(value, n) for n, value in enumerate(self.values)}
@@ -72,7 +72,7 @@ class Calls:
         watch = Watch([self.root])
         try:
             result = Result(self.fn(self.root.value))
-            used = replay.copied(self.root.value, lambda leaf: leaf, {})
+            used = running.mapped(self.root.value, lambda leaf, _: leaf)
             return result, used, [edit.path for edit in watch.edits()]
         finally:
             watch.undo()
@@ -82,7 +82,7 @@ class Calls:
 
     def changed(self, change: _Change) -> Any:
         copies: dict[int, Any] = {}
-        tree = replay.copied(self.root.value, lambda leaf: leaf, copies)
+        tree = running.mapped(self.root.value, lambda leaf, _: leaf, copies)
         change(copies)
         return tree
 
@@ -111,8 +111,10 @@ class Calls:
         with contextlib.suppress(Exception):  # The function is free to reject other numbers.
             self.expected.widen(rebuilt, self.on_rebuilt(self.root.value, self.nudged))
             if self.expected.zeros:
-                nudge = replay.nudger(0.01)
-                moved = {id(value): nudge(value) for value in self.values}
+                nudge = running.mover(0.01)
+                moved = {
+                    id(value): nudge(value, ()) for value in self.values if leaves.is_inexact(value)
+                }
                 self.expected.widen(rebuilt, self.on_rebuilt(self.root.value, moved), True)
 
     def blame(
@@ -133,14 +135,14 @@ class Calls:
     def rebuild_suspects(self) -> Iterator[_Suspect]:
         for cursor in self.root.walk():
             at = id(cursor.value)
-            if cursor.is_unsorted_dict:
+            if cursor.is_unsorted_dict and not cursor.keeps_order:
                 yield (
                     f"{cursor.label}: JAX sorts this dict by key, and fn relies on its order. Use "
                     "a collections.OrderedDict.",
                     functools.partial(self.changed, functools.partial(_sort, at)),
                 )
             elif cursor.is_registered and not cursor.is_static:
-                rules = classes.rules_of(type(cursor.value))
+                rules = classes.rules_for(cursor.value)
                 for name in filter(rules.is_dropped, introspection.stored_attributes(cursor.value)):
                     path = cursor.path_to(name)
                     yield (
@@ -151,22 +153,17 @@ class Calls:
 
     def stale_caches(self, used: Any, assigned: list[str]) -> Iterator[str]:
         """A cache is proved stale if, with other parameters, a tree without it differs."""
-        paths = [*assigned, *(cursor.path for cursor in self.caches)]
-        if not paths:
+        if not assigned:
             return
-
-        def empty(copies: dict[int, Any]) -> None:
-            for cursor, value in self.caches.items():
-                introspection.store(copies[id(cursor.holder)], cursor.step.name, value)
-
+        try:
+            Cursor(used).leaves()
+        except SapwoodError as error:
+            yield f"Once fn has stored {listing(assigned)}, {error}"
         with contextlib.suppress(Exception):
-            fresh = self.changed(empty)
-            if self.expected.difference(self.on_rebuilt(fresh)):
-                return  # They were not caches, then.
-            right, actual = (self.on_rebuilt(tree, self.nudged) for tree in (fresh, used))
+            right, actual = (self.on_rebuilt(tree, self.nudged) for tree in (self.root.value, used))
             if right.difference(actual):
                 yield (
-                    f"{listing(paths)}: once fn has stored this, it does not follow the "
+                    f"{listing(assigned)}: once fn has stored this, it does not follow the "
                     "parameters, so gradients and fits would be wrong. Name it in derived=, or in "
                     "transient= with a factory."
                 )

@@ -1,8 +1,7 @@
 """`check`: looks at every place in a tree for what would make a transform fail or go wrong.
 
 It finds what one flatten cannot see, such as a part that stands at two paths, or a static function
-that holds a parameter. Nodes that other code registered are tried by `laws`, constructors by
-`computed`, and the user's function by `calls`. The tree is left as it was.
+that holds a parameter. Nodes that other code registered are tried by `laws`, and the user's function by `calls`. The tree is left as it was.
 """
 
 import itertools
@@ -11,22 +10,19 @@ from typing import Any
 
 import jax
 
-from sapwood._declare import derived
 from sapwood._errors import (
     CheckError,
     OptionError,
     SapwoodError,
     StructureError,
     first_line,
-    listing,
     type_name,
-    warn,
 )
-from sapwood._explain import computed
 from sapwood._explain.calls import Calls
 from sapwood._explain.laws import Copies, Trial
 from sapwood._paths.cursor import Cursor
-from sapwood._rules import closures, contents, introspection, leaves, meanings, suspects, wording
+from sapwood._replay import proof
+from sapwood._rules import closures, contents, introspection, leaves, losses, meanings, wording
 
 
 def _is_mutable(value: object) -> bool:
@@ -44,9 +40,6 @@ class _Checker:
         self.traced: dict[int, Cursor] = {}
         self.static: list[Cursor] = []
         self.dicts: list[Cursor] = []
-        self.examined: set[Any] = set()
-        self.guesses: list[str] = []
-        self.caches: dict[Cursor, Any] = {}  # Each has the value with which it starts.
 
     def report(self, cursor: Cursor, problem: str) -> None:
         self.problems.append(f"{cursor.label}: {problem}")
@@ -54,8 +47,8 @@ class _Checker:
     def visit(self, cursor: Cursor) -> Copies:
         value = cursor.value
         try:
-            if cursor.is_registered:  # We will say more than the flatten would.
-                suspects.mark_as_told(value)
+            if cursor.is_registered:
+                proof.prove_strictly(value)
             is_leaf = cursor.inner is None
         except (StructureError, Warning):
             raise
@@ -78,11 +71,9 @@ class _Checker:
                 self.report(
                     cursor,
                     f"this {type_name(value)} is also at {first.label}, and a rebuild would untie "
-                    "them. Keep it in one place, copy it, or use Parameters(shared=True).",
+                    "them. Keep it in one place, copy it, or fit it through Parameters.",
                 )
             return copies
-        if cursor.is_registered:
-            self.examine(cursor)
         self.dicts += [cursor] * isinstance(value, dict)
         self.static += [each for each in cursor.inner or () if each.is_static]
         copies = self.rebuild(cursor, list(map(self.visit, cursor.children)))
@@ -91,35 +82,13 @@ class _Checker:
             self.with_leaves.add(id(value))
         return copies
 
-    def examine(self, cursor: Cursor) -> None:
-        obj = cursor.value
-        if problem := derived.out_of_step(obj):
-            self.report(cursor, problem)
-        if (signature := computed.signature_of(obj)) in self.examined:
-            return
-        self.examined.add(signature)
-        findings = computed.examine(obj)
-        if findings.computed:
-            self.report(
-                cursor,
-                f"{type_name(obj)}'s constructor computes {listing(findings.computed, 12)} from "
-                "its arguments, but a transform would not compute that again. "
-                + suspects.advice(obj, findings.computed),
-            )
-        if findings.guessed:
-            message = suspects.not_parameters_message(obj, findings.guessed)
-            self.guesses.append(f"{cursor.label}: {message}")
-        for name, value in findings.empty_caches.items():
-            if cache := cursor.named(name):
-                self.caches[cache] = value
-
     def look_at_keys(self) -> None:
         for cursor in (*self.dicts, *self.static):
             keys = (
-                key for key in suspects.parts_used_as_keys(cursor.value) if id(key) in self.traced
+                key for key in losses.parts_used_as_keys(cursor.value) if id(key) in self.traced
             )
             for key in itertools.islice(keys, 1):
-                self.report(cursor, f"it {suspects.keyed_by_part_message(key)}")
+                self.report(cursor, f"it {losses.keyed_by_part_message(key)}")
 
     def note_traced(self, leaf: Cursor) -> None:
         if leaves.is_array(leaf.value):
@@ -170,7 +139,6 @@ def check(tree: Any, fn: Callable[[Any], Any] | None = None) -> None:
     """Look for anything that would make a transform of `tree` fail or go silently wrong.
 
     Classes that others registered are tried too, and constructors may be run on scratch instances.
-    What can be proved wrong is an error. A guess, such as that a leaf is a constant, is a warning.
 
     Args:
         tree: Any pytree. It is left as it was.
@@ -201,10 +169,7 @@ def check(tree: Any, fn: Callable[[Any], Any] | None = None) -> None:
         checker.problems.append(str(error))
     if fn is not None and not checker.problems:
         with jax.default_matmul_precision("highest"):  # A GPU would round more than a CPU.
-            checker.problems += Calls(root, fn, checker.caches).problems()
+            checker.problems += Calls(root, fn).problems()
     if count := len(checker.problems):
         lines = "".join(f"\n  {problem}" for problem in checker.problems)
-        lines += "".join(f"\nPerhaps also {guess}" for guess in checker.guesses)
         raise CheckError(f"Found {count} problem{'s' * (count > 1)}:{lines}")
-    for guess in checker.guesses:
-        warn(guess)

@@ -6,13 +6,14 @@ the split. This module only words them, and `table` lays them out.
 
 import collections
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from sapwood._errors import type_name
 from sapwood._explain import table
 from sapwood._paths.cursor import Cursor
-from sapwood._rules import classes, contents, introspection, split, suspects
+from sapwood._replay import recipes, replayer, tracing
+from sapwood._rules import classes, contents, introspection, split
 from sapwood._rules.leaves import is_array, is_scalar, jax_type
 from sapwood._rules.roles import Role
 from sapwood._rules.wording import show
@@ -37,9 +38,11 @@ def _cut(text: str) -> str:
 class Description:
     """What `describe` returns: text when printed, and a table in a notebook."""
 
-    def __init__(self, rows: list[_Row], omitted: int, totals: str) -> None:
+    def __init__(
+        self, rows: list[_Row], omitted: int, totals: str, notes: Iterable[str] = ()
+    ) -> None:
         self._rows = [_Row._make(_Row._fields), *(_Row._make(map(_cut, row)) for row in rows)]
-        self._footer = [f"... and {omitted:,} more rows"] * bool(omitted) + [totals]
+        self._footer = [f"... and {omitted:,} more rows"] * bool(omitted) + [totals, *notes]
 
     def __repr__(self) -> str:
         return table.as_text(self._rows, self._footer)
@@ -59,8 +62,9 @@ def _why(cursor: Cursor) -> str:
     if not owner.is_registered:
         return f"set by {type_name(owner.value)}'s own registration"
     name = owner.aux.layout.names[(owner.inner or []).index(member)]
-    if name in suspects.not_parameters(owner.value):
-        return "not an argument of the constructor; see derived="
+    recipe = recipes.recipe_for(owner.value)
+    if name in recipe.constants | recipe.tables:
+        return "no argument of the constructor moves it"
     return split.explain(owner.value, name, _article(cursor.value))
 
 
@@ -86,9 +90,24 @@ def _row(cursor: Cursor) -> _Row:
     return _Row(path, "traced", shown, _why(cursor))
 
 
+def _on_the_host(cursor: Cursor) -> list[str]:
+    """A line that says why a transform must call back for this part's derived attributes, if so."""
+    obj = cursor.value
+    recipe, rules = recipes.recipe_for(obj), classes.rules_for(obj)
+    if not (names := recipe.moving & rules.derived):
+        return []
+    inputs = recipes.inputs_of(obj, rules, recipe)
+    way = tracing.way_for_all_numbers(replayer.Replayer(type(obj), recipe, rules.derived), inputs)
+    if not way or way.direct >= names:
+        return []
+    return [
+        f"{type_name(obj)}'s constructor runs on the host, slowly, under a transform: {way.obstacle}"
+    ]
+
+
 def _dropped_rows(cursor: Cursor) -> Iterator[_Row]:
     if cursor.is_registered and not cursor.is_static:
-        rules = classes.rules_of(type(cursor.value))
+        rules = classes.rules_for(cursor.value)
         stored = introspection.stored_attributes(cursor.value)
         for name in (*stored, *sorted(rules.derived - stored.keys())):
             role, why = rules.explain(name)
@@ -101,7 +120,7 @@ def _dropped_rows(cursor: Cursor) -> Iterator[_Row]:
 def describe(tree: Any) -> Description:
     """A table of each path: whether it is traced, static, derived or transient, and why.
 
-    It reads no array, so it never waits for a device. Long tables are cut short.
+    It also says which line keeps a constructor from taking tracers. Long tables are cut short.
 
     Examples:
         >>> class Peak:
@@ -116,10 +135,13 @@ def describe(tree: Any) -> Description:
     """
     rows: list[_Row] = []
     count: collections.Counter[str] = collections.Counter()
+    notes: dict[type, list[str]] = {}
     for cursor in Cursor(tree).walk():
         if not cursor.is_static and cursor.inner and contents.is_container(cursor.value):
             continue  # The paths of its items show it.
         dropped = list(_dropped_rows(cursor))
+        if dropped and type(cursor.value) not in notes:
+            notes[type(cursor.value)] = _on_the_host(cursor)
         if len(rows) < _MOST_ROWS:
             rows += [_row(cursor), *dropped]
         count.update([row.role for row in dropped], rows=1 + len(dropped), static=cursor.is_static)
@@ -134,4 +156,9 @@ def describe(tree: Any) -> Description:
         f"{count['static']:,} static, {derived}{count['transient']:,} transient"
     )
     opaque = f", {count['opaque']:,} that jit will refuse" if count["opaque"] else ""
-    return Description(rows[:_MOST_ROWS], max(count["rows"] - _MOST_ROWS, 0), totals + opaque)
+    return Description(
+        rows[:_MOST_ROWS],
+        max(count["rows"] - _MOST_ROWS, 0),
+        totals + opaque,
+        [line for lines in notes.values() for line in lines],
+    )

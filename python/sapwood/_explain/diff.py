@@ -86,6 +86,14 @@ def _node_differences(a: Cursor, b: Cursor) -> Iterator[Difference]:
         orders = [n for n in left if n in right], [n for n in right if n in left]
         if orders[0] != orders[1]:
             yield Difference(a.path, "attribute order", *(", ".join(map(str, o)) for o in orders))
+    if (
+        isinstance(a.value, dict)
+        and left.keys() == right.keys()
+        and a.keeps_order
+        and list(a.value) != list(b.value)
+        and equal_aux(a.aux, b.aux)
+    ):
+        yield Difference(a.path, "key order", *(", ".join(map(str, each.value)) for each in (a, b)))
     if equal_aux(a.aux, b.aux):
         return
     for name, one in left.items():

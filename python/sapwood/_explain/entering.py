@@ -1,4 +1,4 @@
-"""Warnings for what a call loses on its way into JAX, and that no one instance can see.
+"""Tells of what a call loses on its way into JAX, and that no one instance can see.
 
 `jit`, `vmap` and `pack` see a whole argument, so they can name a unit in a plain container, or an
 assignment that will not reach the caller. `jit` looks only when it traces, not at each call.
@@ -10,16 +10,16 @@ from typing import Any
 from sapwood._errors import listing, warn
 from sapwood._paths.cursor import Cursor
 from sapwood._paths.edits import Watch
-from sapwood._rules import contents, meanings
+from sapwood._rules import contents, losses, meanings
 
 
-def warn_of_meanings(leaves: Iterable[Cursor], is_owner_warned: bool = True) -> None:
-    """Unless told otherwise, this leaves an instance's arrays to the warning of its flatten."""
+def refuse_meanings(leaves: Iterable[Cursor]) -> None:
     for leaf in leaves:
-        if meanings.would_lose(leaf.value) and not (
-            is_owner_warned and any(above.is_registered for above in leaf.lineage())
-        ):
-            warn(str(meanings.loss(leaf.value, leaf.label, "JAX")))
+        if meanings.would_lose(leaf.value):
+            members = (each for each in leaf.lineage() if each.parent and each.parent.is_registered)
+            member = next(members, None)
+            if not (member and losses.may_lose_meaning(member.holder, member.step.name)):
+                meanings.require_bare(leaf.value, leaf.label, "JAX")
 
 
 def call_watched(call: Callable[[], Any], arguments: Iterable[Cursor], name: str) -> Any:

@@ -14,6 +14,7 @@ from sapwood._files import limits, names, numbers, parts, settings
 from sapwood._files.entries import Entry
 from sapwood._files.matching import Matcher
 from sapwood._files.writer import PARTIALS
+from sapwood._replay import keeping
 from sapwood._rules import classes, introspection, split, static_keys
 from sapwood._rules.roles import TRACED_NAMES
 from sapwood._rules.wording import show
@@ -27,7 +28,7 @@ _CONTAINERS: dict[str, Any] = {
 class Builder:
     def __init__(self, finder: names.Finder, keeps_missing: bool) -> None:
         self.finder = finder
-        self.learnt: parts.Learnt = {}
+        self.learnt: parts.Learnt = []
         self._decoder = settings.decoder_for(finder, self.learnt)
         self._matcher = Matcher(keeps_missing, self.learnt)
         self._built: dict[Entry, tuple[Any, int] | None] = {}  # None marks one that is under way.
@@ -171,6 +172,7 @@ class Builder:
             return tuple.__new__(cls, [attributes[name] for name in cls._fields])  # type: ignore[attr-defined]
         part = introspection.build(cls, attributes)
         if cls in classes.registered:
+            keeping.note_stored(part)
             _mark(part, dict(zip(attributes, (m for m, _ in members), strict=False)), attributes)
             if after_rebuild := classes.rules_of(cls).after_rebuild:
                 try:

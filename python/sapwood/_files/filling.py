@@ -23,8 +23,9 @@ from sapwood._files.writer import PARTIALS, Writer
 from sapwood._paths import sharing
 from sapwood._paths.changes import Changes
 from sapwood._paths.cursor import Cursor
-from sapwood._rules import classes, contents, leaves, meanings, static_keys
-from sapwood._rules.roles import Role
+from sapwood._replay import keeping
+from sapwood._rules import classes, contents, introspection, leaves, meanings, static_keys
+from sapwood._rules.roles import Role, is_keep_marker
 from sapwood._rules.wording import show
 from sapwood._steps import Name
 from sapwood._storage import codec
@@ -43,6 +44,7 @@ class Filler:
         self._opened: set[Cursor] = set()  # These nodes are filled member by member.
         self._done: set[tuple[Cursor, Entry]] = set()
         self._converted: dict[tuple[Entry, numbers.NumberType], Any] = {}
+        self._extras: dict[Cursor, dict[Any, Any]] = {}
         self._unknown: list[tuple[Cursor, Entry]] = []
 
     def take(self, entry: Entry, keeps_missing: bool) -> None:
@@ -78,6 +80,8 @@ class Filler:
             for member in self._members(cursor, entry):
                 if inner := _member_named(cursor, member.name):
                     self._fill(inner, member)
+                elif self._is_saved and member.form and _was_kept(cursor, member.name):
+                    self._extras.setdefault(cursor, {})[member.name] = self._builder.build(member)
                 elif not member.is_emptied:
                     self._unknown.append((cursor, member))
 
@@ -167,7 +171,11 @@ class Filler:
         missing, pending = [], [self._root]
         while pending:
             cursor = pending.pop()
-            if cursor in self._wholes or cursor in self._repeats:
+            if (
+                cursor in self._wholes
+                or cursor in self._repeats
+                or is_keep_marker(cursor.step.name)
+            ):
                 continue
             if cursor in self._leaves:
                 missing += self._leaves[cursor].missing()
@@ -182,7 +190,7 @@ class Filler:
     def _unknown_error(self) -> StructureError:
         (holder, entry), *_ = self._unknown
         path = holder.path_to(entry.name)
-        rules = classes.rules_of(type(holder.value)) if holder.is_registered else None
+        rules = classes.rules_for(holder.value) if holder.is_registered else None
         drop = f"rename={{{entry.path!r}: None}}"
         if rules and rules.is_dropped(entry.name):
             return StructureError(
@@ -202,7 +210,7 @@ class Filler:
         )
 
     def result(self) -> Any:
-        copy = _Copy(self._repeats)
+        copy = _Copy(self._repeats, self._extras)
         for cursor in self._root.walk(not_below=self._repeats.keys() | self._wholes.keys()):
             if cursor.is_static or cursor.value is None or cursor in self._wholes:
                 continue
@@ -227,6 +235,13 @@ class Filler:
             ) from error
 
 
+def _was_kept(cursor: Cursor, name: Name) -> bool:
+    """Whether this part derives the attribute, although one that was saved may have kept it."""
+    return cursor.is_registered and (
+        is_keep_marker(name) or name in classes.rules_for(cursor.value).learnt
+    )
+
+
 def _is_int_for_float(cursor: Cursor) -> bool:
     if type(cursor.value) is not int:
         return False
@@ -249,17 +264,15 @@ def _member_named(cursor: Cursor, name: Name) -> Cursor | None:
 
 
 class _Copy(Changes):
-    """A part that stands at several paths is rebuilt once."""
+    """`extras` has, for some parts, values that a file has and that the part's class derives."""
 
-    def __init__(self, repeats: sharing.Repeats) -> None:
-        super().__init__()
-        self._repeats = repeats
-        self._made: dict[Cursor, Any] = {}
+    def __init__(self, repeats: sharing.Repeats, extras: dict[Cursor, dict[Any, Any]]) -> None:
+        super().__init__(repeats)
+        self._extras = extras
 
-    def result(self, cursor: Cursor) -> Any:
-        cursor = self._repeats.get(cursor, cursor)
-        if cursor not in self.opened:
-            return cursor.value
-        if cursor not in self._made:
-            self._made[cursor] = super().result(cursor)
-        return self._made[cursor]
+    def rebuilt(self, cursor: Cursor) -> Any:
+        part = super().rebuilt(cursor)
+        for name, value in self._extras.get(cursor, {}).items():
+            introspection.store(part, name, value)
+            keeping.note_stored(part)
+        return part

@@ -8,6 +8,7 @@ from sapwood._files import parts
 from sapwood._files.entries import Entry
 from sapwood._rules import classes, introspection
 from sapwood._steps import attribute, step
+from sapwood._storage import codec
 
 _NO_DEFAULT: Any = object()
 
@@ -35,7 +36,10 @@ class Matcher:
             if not _can_hold(cls, key) or not (key in expected or _was_extra(member)):
                 unknown.append((member, key))
         derived = parts.derivable(cls, description.get("derived", ())) - attributes.keys()
-        self._learnt.setdefault(cls, set()).update(derived)
+        ranks = codec.checked_ranks(description.get("ranks", {}))
+        if cls in classes.registered:
+            self._learnt.append((cls, {"computed": derived, "ranks": ranks}))
+            derived |= classes.rules_of(cls).learnt
         excused = {*attributes, *description.get("unset", ()), *derived}
         deleted = [each.name for each in entry.absent]
         missing = [name for name in dict.fromkeys([*expected, *deleted]) if name not in excused]

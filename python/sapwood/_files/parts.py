@@ -12,13 +12,17 @@ from sapwood._rules import classes, introspection
 from sapwood._rules.constructors import constructor_of
 from sapwood._storage import codec
 
-Learnt = dict[type, set[str]]
-"""For each class, the derived attributes that a file has told of. They apply once it has loaded."""
+_INITIALIZERS = ("__init__", "__post_init__", "__attrs_post_init__")
+
+Learnt = list[tuple[type, dict[str, Any]]]
+"""What a file has told of each class's derived attributes. It applies once the file has loaded."""
 
 
 def is_dropped(cls: type, name: object) -> bool:
+    """Whether an option leaves the attribute out. What a replay has shown counts for nothing here."""
     if cls in classes.registered:
-        return classes.rules_of(cls).is_dropped(name)
+        rules = classes.rules_of(cls)
+        return rules.is_dropped(name) and name not in rules.learnt
     return introspection.is_cached_property(cls, name)
 
 
@@ -29,28 +33,45 @@ def stored_name(cls: type, name: Any) -> Any:
     return f"_{name}" if is_managed and not codec.is_namedtuple(cls) else name
 
 
+def _built(cls: type) -> set[str]:
+    """The attributes that `__init__` or a `__post_init__` assigns by name.
+
+    A saved file is compared with this, so widening it would refuse files that opened before.
+    """
+    builders = (method for name, method in introspection.methods_of(cls) if name in _INITIALIZERS)
+    own = (each for each in builders if str(each.__module__).partition(".")[0] != "sapwood")
+    return {name for method in own for name in introspection.assigned_by(method)}
+
+
 def expected_names(cls: Any) -> list[str]:
     """The fields, and what the constructor assigns, but for what a rebuild drops."""
     if codec.is_namedtuple(cls):
         return list(cls._fields)
     fields = [field.name for field in introspection.field_records(cls)]
-    names = dict.fromkeys([*fields, *sorted(constructor_of(cls).built)])
+    names = dict.fromkeys([*fields, *sorted(_built(cls))])
     stored = (stored_name(cls, name) for name in names if not is_dropped(cls, name))
     return [name for name in dict.fromkeys(stored) if not is_dropped(cls, name)]
 
 
 def derivable(cls: type, names: Iterable[Any]) -> set[str]:
-    """Those names that `derived=True` may mean, though no instance has been seen to show it.
+    """Those names that a replay may give, though no instance has been seen to show it.
 
     They come from a file, and will hold for the whole class, so each must be one that is free.
     """
-    rules = classes.rules_of(cls)
-    if cls not in classes.registered or not rules.derives_all:
+    if cls not in classes.registered:
         return set()
-    arguments = {each for name in constructor_of(cls).parameters for each in (name, f"_{name}")}
+    rules, parameters = classes.rules_of(cls), constructor_of(cls).parameters.values()
+    arguments = {
+        name
+        for each in parameters
+        if each.default is not None
+        for name in (each.name, f"_{each.name}")
+    }
     return {
         name
         for name in names
-        if type(name) is str and rules.is_open(name) and name not in arguments
-        if name in constructor_of(cls).built or not hasattr(cls, name)
+        if type(name) is str
+        and rules.is_undecided(name)
+        and (name in rules.learnt or name not in arguments)
+        if name in rules.learnt or name in _built(cls) or not hasattr(cls, name)
     }

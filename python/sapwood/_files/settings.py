@@ -89,8 +89,11 @@ def decoder_for(finder: names.Finder, learnt: parts.Learnt) -> codec.Decoder:
     def load_aux(cls: type, told: Mapping[str, Any], keys: Iterable[Any], statics: Any) -> Aux:
         if cls not in classes.registered:
             raise unregistered(cls)
-        learnt.setdefault(cls, set()).update(parts.derivable(cls, told.get("computed", ())))
-        return registry.load_aux(cls, {}, keys, statics)
+        computed = parts.derivable(cls, told.get("computed", ()))
+        learnt.append((cls, {"computed": computed, "ranks": told.get("ranks", {})}))
+        return registry.load_aux(
+            cls, {"orders": told["orders"]} if "orders" in told else {}, keys, statics
+        )
 
     return codec.Decoder(load_aux, finder.find_value)
 
@@ -104,6 +107,5 @@ def unregistered(cls: type) -> FormatError:
 
 def teach(learnt: parts.Learnt) -> None:
     with classes.lock:
-        for cls, computed in learnt.items():
-            if computed:
-                registry.add_computed(classes.registered[cls], computed)
+        for cls, told in learnt:
+            classes.adopt_findings(cls, told)

@@ -104,7 +104,7 @@ class Writer:
         self._open: dict[int, _Place] = {}
         self._unfolding = limits.Unfolding()
         self._repeats = unfolding.Repeats()  # A shared tuple is written at each of its places.
-        self._decoder = settings.decoder_for(names.Finder({}), {})
+        self._decoder = settings.decoder_for(names.Finder({}), [])
 
     def document(self, tree: Any) -> dict[str, Any]:
         self._root = tree
@@ -213,13 +213,18 @@ class Writer:
         if cls not in self._class_facts:
             self._class_facts[cls] = names.name_of_class(cls), parts.expected_names(cls)
         name, expected = self._class_facts[cls]
+        learnt = classes.carried_findings(cls)
+        # Ranks tell a batch from one instance, which is needless if it holds only lone numbers.
+        is_flat = all(isinstance(form, str) and form != "part" for _, form, *_ in rows)
+        ranks = None if is_flat else learnt.get("ranks")
         facts = {
             "class": name,
             "node": _compat.is_node_class(cls) if not issubclass(cls, tuple) else False,
             "holds": rows,
             "unset": [each for each in expected if each not in keys],
             "extra": sorted(key for key in keys.difference(expected) if type(key) is str),
-            "derived": sorted(classes.told_of(cls).computed),
+            "derived": learnt.get("computed"),
+            "ranks": ranks,
         }
         description = {word: fact for word, fact in facts.items() if fact or word == "holds"}
         text = json.dumps(description)
@@ -259,7 +264,7 @@ def _attributes_of_registered(value: Any, place: _Place) -> list[_Member]:
             error.add_note(f"It stands at {place.path or 'the root'} of the model to be saved.")
             raise
         static = {n for n, v in zip(aux.layout.names, aux.values, strict=True) if v is not CHILD}
-    rules, pins = classes.rules_of(type(value)), split.pins_of(value)
+    rules, pins = classes.rules_for(value), split.pins_of(value)
     free = introspection.stored_attributes(value).get(TRACED_NAMES, ())
     members = []
     for key, item in rules.kept(value).items():

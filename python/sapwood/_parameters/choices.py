@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sapwood._errors import listing
-from sapwood._parameters import ties
+from sapwood._errors import LeafError, OptionError, PathError, listing, type_name
+from sapwood._parameters import constants, ties
 from sapwood._parameters.numbering import Indices, Match, Numbering, numbers_of
 from sapwood._paths import patterns
+from sapwood._paths.cursor import Cursor
 from sapwood._rules import classes, contents
 from sapwood._rules.leaves import is_array, is_inexact, is_scalar
 
@@ -28,12 +29,25 @@ class Request(NamedTuple):
     shared: bool | None
     # The first release paired two subtrees by position, and its pickles may rely on that.
     may_pair_by_position: bool = False
+    # In the releases a wildcard also freed the numbers that a constructor fixes.
+    frees_constants: bool = True
 
 
 def is_outright(pattern: object) -> bool:
     """Whether a pattern names what it matches, rather than taking in whatever is there."""
     last = patterns.parse(pattern)[-1:]
     return last not in ((), (patterns.ANY_STEP,), (patterns.ANY_STEPS,))
+
+
+def _as_patterns(paths: list[str], *others: object) -> str:
+    """Many paths are given by their last steps."""
+    few = (
+        paths
+        if len(paths) < 4
+        else dict.fromkeys(f"**.{path.rpartition('.')[2]}" for path in paths)
+    )
+    given = [*others, *few]
+    return repr(given if given[1:] else given[0])
 
 
 class Choices:
@@ -47,8 +61,10 @@ class Choices:
     """
 
     def __init__(self, model: Any, request: Request) -> None:
-        numbering = self.numbering = Numbering(model, bool(request.shared))
+        numbering = self.numbering = Numbering(model, request.shared)
         self.doubts: list[str] = []
+        self._refusals: list[Exception] = []
+        self._places: dict[str, dict[object, list[Cursor]]] = {"free": {}, "fixed": {}, "tied": {}}
         freed = {pattern: self.find(pattern, "free") for pattern in request.free}
         fixed = {pattern: self.find(pattern, "fixed") for pattern in request.fixed}
         tied = [ties.Tie(key, self.find(key, "tied"), by) for key, by in request.tied.items()]
@@ -64,22 +80,28 @@ class Choices:
                 if pattern != "**" and numbers.size and self.is_follower[numbers].all():
                     self._doubt_followers(option, pattern, numbers)
         self.is_free &= ~self.is_follower
+        if not request.frees_constants:
+            self._hold_constants()
         self.free = np.flatnonzero(self.is_free)
         self._doubt_integer_arrays(freed)
 
     def find(self, pattern: object, option: str) -> list[Match]:
         """The matches that hold numbers. Those that it passes over may raise doubts."""
         matches = self.numbering.find(pattern)
+        self._places.get(option, {})[pattern] = [match.cursor for match in matches]
         useful = [match for match in matches if match.leaves]
         if option != "fixed":
             useful = self.numbering.with_numbers(matches, pattern)
         if option in ("free", "tied"):
-            self._doubt_static_numbers(option, pattern, matches)
+            self._note_static_numbers(option, pattern, matches)
         selectors = patterns.parse(pattern)
         if is_outright(pattern) and patterns.has_wildcard(selectors) and self._has_derived:
             for owner, name, _ in patterns.derived_matches(self.numbering.root, selectors):
                 error = patterns.derived_error(owner, name, pattern)
-                self.doubts.append(f"{option} does not reach {owner.path_to(name)}. {error}")
+                if option != "fixed":
+                    self._refusals.append(
+                        PathError(f"{option} does not reach {owner.path_to(name)}. {error}")
+                    )
                 break
         return useful
 
@@ -102,6 +124,48 @@ class Choices:
         leader = self.source[number]
         return self.numbering.name(leader) if leader < self.numbering.total else "a function"
 
+    def refuse_what_is_undecided(self) -> None:
+        """A stored `Parameters` is spared this, since it has been accepted before."""
+        for error in self._refusals:
+            raise error
+
+    def _hold_constants(self) -> None:
+        """Take from the free numbers those that only a wildcard has freed, and a constructor fixes."""
+        numbering, found = self.numbering, constants.constants_in(self.numbering.root)
+        doubtful = {*found.numbers, *found.tables}
+        is_named = np.zeros(self.source.size, bool)
+        for pattern, places in self._places["free"].items() if doubtful else ():
+            words = {name for selector in patterns.parse(pattern) for name in selector.names}
+            for place in places:
+                above = [each for each in place.lineage() if each in doubtful]
+                if above and (is_outright(pattern) or above[0].step.name in words):
+                    is_named[numbering.at(place).indices] = True
+        for cursor in found.numbers:
+            numbers = numbering.at(cursor).indices
+            self.is_free[numbers] &= is_named[numbers]
+        is_in_doubt = self.is_free & ~is_named
+        if tables := [
+            each.path for each in found.tables if is_in_doubt[numbering.at(each).indices].any()
+        ]:
+            self._refusals.append(
+                OptionError(
+                    f"No argument of a constructor moves {listing(tables)}, so that may be a table or the start of parameters. "
+                    f"To hold it, pass fixed={_as_patterns(tables)}. To fit it, pass free={_as_patterns(tables, *self._places['free'])}."
+                )
+            )
+        free, fixed = (
+            {cursor for places in self._places[option].values() for cursor in places}
+            for option in ("free", "fixed")
+        )
+        for cursor in found.closed:
+            if fixed.isdisjoint(cursor.lineage()) and not free.isdisjoint(cursor.lineage()):
+                self._refusals.append(
+                    LeafError(
+                        f"{cursor.path} is a {type_name(cursor.value)} with numbers in it that JAX cannot reach, so a fit would leave them "
+                        f"at their start. If that is meant, pass fixed={cursor.path!r}. To fit them, keep them in a dict, a list or a class of your own."
+                    )
+                )
+
     def _doubt_followers(self, option: str, pattern: str, numbers: Indices) -> None:
         self.doubts.append(
             f"{option}={pattern!r} has no effect, since a tie decides all that it names: "
@@ -109,7 +173,7 @@ class Choices:
             "leads instead, or remove the tie."
         )
 
-    def _doubt_static_numbers(self, option: str, pattern: object, matches: list[Match]) -> None:
+    def _note_static_numbers(self, option: str, pattern: object, matches: list[Match]) -> None:
         def counts(value: object) -> bool:
             # A static float was made so on purpose. Only a tie could still be meant to change it.
             is_number = is_scalar(value) and not isinstance(value, bool)
@@ -120,10 +184,11 @@ class Choices:
 
         static = (match.cursor for match in matches if match.cursor.is_static)
         if paths := [cursor.path for cursor in static if holds_some(cursor.value)]:
-            self.doubts.append(
-                f"{option}={pattern!r} matches {listing(paths)}, but a static number keeps its "
-                "value. To make it a parameter, write it as a float, or name it in "
-                "register_model(dynamic=...). To keep it, narrow the pattern."
+            self._refusals.append(
+                PathError(
+                    f"{option}={pattern!r} matches {listing(paths)}, but a number that is declared static keeps its "
+                    "value. To make it a parameter, take that declaration away. To keep it, narrow the pattern."
+                )
             )
 
     def _doubt_integer_arrays(self, freed: Mapping[str, list[Match]]) -> None:

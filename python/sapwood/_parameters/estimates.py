@@ -20,6 +20,7 @@ from sapwood._parameters.choices import Choices
 from sapwood._parameters.numbering import Array, Indices, LeafType, numbers_of
 from sapwood._paths import ordering
 from sapwood._paths.cursor import Cursor
+from sapwood._replay import recipes
 from sapwood._rules import classes, meanings
 from sapwood._rules.leaves import epsilon
 
@@ -92,7 +93,8 @@ def derived_parts(choices: Choices, best: list[Any]) -> list[Derived]:
     numbering, parts = choices.numbering, []
     for cursor in numbering.root.walk(not_below=numbering.repeats):
         if cursor.is_registered and not cursor.is_static and cursor not in numbering.repeats:
-            names = sorted(classes.rules_of(type(cursor.value)).derived)
+            derived = classes.rules_for(cursor.value).derived
+            names = sorted(derived - recipes.recipe_for(cursor.value).bound) if derived else []
             if names and (part := Derived(choices, cursor, names, best)).leaves:
                 parts.append(part)
     return parts

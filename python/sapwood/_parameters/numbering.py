@@ -128,11 +128,11 @@ def numbers_of(matches: Iterable[Match]) -> Indices:
 
 
 class Numbering:
-    """With `shared`, a part's numbers have the same indices at each of its paths."""
+    """Unless `shared` is False, a part's numbers have the same indices at each of its paths."""
 
-    def __init__(self, model: Any, shared: bool) -> None:
+    def __init__(self, model: Any, shared: bool | None) -> None:
         self.root = Cursor(model)
-        self.repeats = sharing.repeats_in(self.root) if shared else {}
+        self.repeats = sharing.repeats_in(self.root, sharing.what_is_joined(shared))
         self.cursors = sharing.distinct_leaves(self.root, self.repeats)
         self.leaves = [LeafType.of(cursor.value) for cursor in self.cursors]
         sizes = (math.prod(leaf.real_shape) if leaf else 0 for leaf in self.leaves)

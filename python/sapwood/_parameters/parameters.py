@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from sapwood import _compat
-from sapwood._arguments import as_names, by_pattern
-from sapwood._errors import LeafError, OptionError, brief, type_name, warn
-from sapwood._parameters import estimates, labels, spreading, vetting
+from sapwood._arguments import as_names, as_sharing, by_pattern
+from sapwood._errors import LeafError, OptionError, StructureError, type_name, warn
+from sapwood._parameters import constants, estimates, labels, spreading, starts, vetting
 from sapwood._parameters.bounds import UNBOUNDED, Bounds, as_pairs
 from sapwood._parameters.choices import Choices, Request
 from sapwood._parameters.formulas import Formulas
@@ -26,6 +26,8 @@ from sapwood._parameters.scattering import Scatterer
 from sapwood._parameters.transform import Transform
 from sapwood._paths import ordering, sharing
 from sapwood._paths.cursor import Cursor
+from sapwood._replay import recipes
+from sapwood._rules import classes, contents
 from sapwood._rules.leaves import epsilon, unshared
 from sapwood._stable import stable
 
@@ -41,14 +43,14 @@ class Parameters(Generic[_Model]):
 
     Args:
         model: Any pytree. It gives the structure, the starting values and the fixed ones.
-        free: Patterns for the numbers that vary.
+        free: Patterns for the numbers that vary. One that a constructor fixes must be named.
         fixed: Patterns for numbers that do not, even if `free` covers them.
         tied: For each follower pattern, the path of the leader that it copies, or a function of the
             model that computes it. Wildcards on both sides pair up, and subtrees pair by name.
         bounds: For each pattern, `(low, high)`. `None` is no bound. A follower's bounds narrow
             those of its leader.
-        shared: Whether a mutable part at several paths is one set of parameters, named by its first
-            path, or one for each path. Left out, it is one for each path, with a warning.
+        shared: Whether a part at several paths is one set of parameters, named by its first path,
+            or one for each path. Left out, a mutable part is one, and a frozen one is refused.
 
     Attributes:
         size: The length of the vector.
@@ -72,16 +74,17 @@ class Parameters(Generic[_Model]):
         bounds: Mapping[str, tuple[Any, Any]] | None = None,
         shared: bool | None = None,
     ) -> None:
-        if shared is not None and type(shared) is not bool:
-            raise OptionError(
-                f"shared= was given {brief(shared)}. Pass True or False. To join parts by path, "
-                "use tied=."
-            )
         names = as_names(free, "free"), as_names(fixed, "fixed")
         ties = dict(by_pattern({} if tied is None else tied, "tied="))
-        root, request = Cursor(model), Request(*names, ties, as_pairs(bounds), shared)
-        self._set_up(_snapshot(root, bool(shared)), request)
-        vetting.warn_of_shared_parts(root, self._choices, shared)
+        root, request = (
+            Cursor(model),
+            Request(*names, ties, as_pairs(bounds), as_sharing(shared), frees_constants=False),
+        )
+        vetting.vet_parts(root)
+        root = Cursor(starts.with_float_starts(Cursor(model), request))
+        self._set_up(_snapshot(root, shared), request)
+        vetting.refuse_what_may_be_one(root, self._choices, shared)
+        self._choices.refuse_what_is_undecided()
         for doubt in self._choices.doubts:
             warn(doubt)
 
@@ -137,7 +140,14 @@ class Parameters(Generic[_Model]):
             len(gathered) == 1 or self._gatherer.complete(gathered[0], gathered[1:])
         ):
             return gathered[0]
-        return self._gatherer.in_full(model)
+        try:
+            return self._gatherer.in_full(model)
+        except StructureError:
+            # Its starts may be ints, or one of the classes may have turned out to have a cache.
+            again = _load(self._model, *self.__reduce__()[1][1:])
+            if again.names != self.names:
+                raise
+            return again._gatherer.in_full(starts.with_floats_as_in(Cursor(self._model), model))
 
     def unravel(self, vector: Any) -> _Model:
         """The model with these values. Leading axes give a stacked model.
@@ -267,6 +277,7 @@ class Parameters(Generic[_Model]):
         else:
             made = estimates.of_point(fit, vector, covariance)
             basis = "" if covariance is None else "Errors are from the covariance."
+        basis += constants.left_out(self._choices.numbering.root)
         return report_of(self._choices, self._bounds, made, basis)
 
     def __repr__(self) -> str:
@@ -315,14 +326,11 @@ class _Unconstrained(Parameters[_Model]):
         return _load_unconstrained, (self._bounded,)
 
 
-def _snapshot(root: Cursor, shared: bool) -> Any:
+def _snapshot(root: Cursor, shared: bool | None) -> Any:
     """A copy that later edits cannot reach."""
-    if isinstance(model := root.value, type):
-        raise LeafError(f"Parameters was given the class {model.__name__}. Pass an instance of it.")
-    vetting.vet_parts(root)
-    repeats = sharing.repeats_in(root) if shared else {}
+    repeats = sharing.repeats_in(root, sharing.what_is_joined(shared))
     leaves = [unshared(cursor.value) for cursor in sharing.distinct_leaves(root, repeats)]
-    return ordering.rebuilder(root, _compat.structure(model).unflatten, repeats)(leaves)
+    return ordering.rebuilder(root, _compat.structure(root.value).unflatten, repeats)(leaves)
 
 
 @stable("parameters")
@@ -335,6 +343,11 @@ def _load(
 ) -> Any:
     """`later` has the other fields of the request. The first release did not store it."""
     later = later or {"bounds": {}, "shared": None, "may_pair_by_position": True}
+    if "frees_constants" not in later:  # A release stored it, and its vector must stay as it was.
+        later = {**later, "shared": None if later["shared"] else False}
+        for value in contents.everything_below(model):
+            if type(value) in classes.registered:
+                recipes.keep_all(value)
     parameters = object.__new__(Parameters)
     parameters._set_up(model, Request(tuple(free), tuple(fixed), tied, **later))
     return parameters

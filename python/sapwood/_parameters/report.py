@@ -58,7 +58,7 @@ class Report(Mapping[str, Row]):
         leaves: The fields of a `Leaf` for each one.
         columns: For each number, its `role`, `value`, `bounds`, `place` among them and `leader`,
             which is -1 unless it copies a number. It may also have an `error` and an `interval`.
-        basis: A sentence that says where the errors come from.
+        basis: A sentence that says where the errors come from, and any further lines of text.
     """
 
     def __init__(self, leaves: Sequence[Any], columns: dict[str, Array], basis: str) -> None:
@@ -151,7 +151,7 @@ class Report(Mapping[str, Row]):
 
         counts = np.bincount(self._columns["role"], minlength=len(_ROLES))
         totals = ", ".join(f"{count:,} {role}" for count, role in zip(counts, _ROLES, strict=True))
-        footer = [f"{totals}. {self._basis}".rstrip()]
+        footer = [line.rstrip() for line in f"{totals}. {self._basis}".splitlines()]
         if omitted := len(self) - sum(count for _, count in shown):
             footer.insert(0, f"... and {omitted:,} more numbers")
         if marked := np.count_nonzero(self._columns["place"]):

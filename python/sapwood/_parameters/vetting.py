@@ -1,7 +1,7 @@
 """Looks over a model for what would make a fit by `Parameters` silently wrong.
 
-It runs once, when the `Parameters` is made. It refuses what a vector cannot carry, and warns of
-numbers that would vary although they are not parameters, or vary apart although they are one.
+It runs once, when the `Parameters` is made. It refuses what a vector cannot carry, an instance
+that differs from a replay of its constructor, and numbers that may be meant as one.
 """
 
 from typing import NoReturn
@@ -9,31 +9,37 @@ from typing import NoReturn
 import numpy as np
 
 from sapwood import _compat
-from sapwood._declare import derived
-from sapwood._errors import LeafError, listing, type_name, warn
+from sapwood._errors import DeclarationError, LeafError, StructureError, listing, type_name
 from sapwood._parameters.choices import Choices
 from sapwood._parameters.numbering import Indices, is_on_host, numbers_of
 from sapwood._paths import sharing
 from sapwood._paths.cursor import Cursor
-from sapwood._rules import classes, meanings, suspects
+from sapwood._replay import proof
+from sapwood._rules import classes, meanings
 from sapwood._rules.wording import leaf_problem
 
 
 def vet_parts(root: Cursor) -> None:
     """This needs the user's own tree, since a copy has dropped the derived attributes."""
-    seen: set[type] = set()
+    if isinstance(root.value, type):
+        raise LeafError(
+            f"Parameters was given the class {root.value.__name__}. Pass an instance of it."
+        )
+    seen: set[object] = set()
     for cursor in root.walk():
         value = cursor.value
         if cursor.is_static or type(value) is float:
             continue
         if cursor.inner is None and classes.can_register(type(value)):  # It would be left out.
             raise LeafError(f"Cannot see inside {cursor.label}: {leaf_problem(value)}")
-        if cursor.is_registered:
-            if type(value) not in seen:  # Flatten keeps quiet about a fitting library's classes.
-                seen.add(type(value))
-                suspects.warn_of_not_parameters(value)
-            if problem := derived.out_of_step(value):
-                warn(f"At {cursor.label}, {problem}")
+        if cursor.is_registered and (
+            cursor.aux not in seen or classes.rules_of(type(value)).derived
+        ):
+            seen.add(cursor.aux)
+            try:
+                proof.prove_strictly(value)
+            except DeclarationError as error:
+                raise DeclarationError(f"At {cursor.label}, {error}") from None
 
 
 def is_more_than_numbers(leaf: object) -> bool:
@@ -57,16 +63,15 @@ def refuse_what_a_vector_would_lose(choices: Choices) -> None:
             refuse_leaf(cursor.value, cursor)
 
 
-def _may_be_meant_as_one(value: object) -> bool:
-    """Python itself shares equal numbers and tuples, so their identity means nothing."""
-    return isinstance(value, np.ndarray) or (type(value) is not tuple and _compat.is_node(value))
+def _is_array_or_part(value: object) -> bool:
+    return isinstance(value, np.ndarray) or sharing.is_any_part(value)
 
 
-def warn_of_shared_parts(root: Cursor, choices: Choices, shared: bool | None) -> None:
-    """`root` is the user's own tree, in which the parts are still shared."""
+def refuse_what_may_be_one(root: Cursor, choices: Choices, shared: bool | None) -> None:
+    """Refuse an object at two paths whose numbers would vary apart. `root` is the user's own tree."""
     if shared is False:
         return
-    repeats = sharing.repeats_in(root, _may_be_meant_as_one if shared else suspects.is_shareable)
+    repeats = sharing.repeats_in(root, _is_array_or_part if shared else sharing.is_any_part)
     if not repeats:
         return
     numbering = choices.numbering
@@ -84,12 +89,9 @@ def warn_of_shared_parts(root: Cursor, choices: Choices, shared: bool | None) ->
         tie = f"tied={{{later.path!r}: {first.path!r}}}"
         fix = f"To fit it as one, pass shared=True, or {tie}. For two, pass shared=False."
         if shared:
-            fix = (
-                "shared=True joins only dicts, lists and sapwood's mutable parts. To fit it as "
-                f"one, pass {tie}. For two, make a copy."
-            )
+            fix = f"shared=True joins only parts. To fit it as one, pass {tie}. For two, copy it."
         others = listing((each.path for each in apart[1:]), total=len(apart) - 1)
-        warn(
-            f"One {type_name(later.value)} is both {first.path} and {later.path}, but each path "
-            f"gets parameters of its own. {fix}{f' Also shared: {others}.' * bool(others)}"
+        raise StructureError(
+            f"One {type_name(later.value)} is both {first.path} and {later.path}, and may be meant as "
+            f"one set of parameters or as two. {fix}{f' Also shared: {others}.' * bool(others)}"
         )

@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from sapwood import _compat, _steps
-from sapwood._arguments import by_pattern
+from sapwood._arguments import as_sharing, by_pattern
 from sapwood._errors import PathError, listing
-from sapwood._paths import elements, patterns
+from sapwood._paths import elements, patterns, sharing
 from sapwood._paths.changes import Changes
 from sapwood._paths.cursor import Cursor
-from sapwood._rules import classes
+from sapwood._rules import classes, leaves
 
 _Tree = TypeVar("_Tree")
 
@@ -85,20 +85,30 @@ def annotate(tree: Any, values: Mapping[str, Any], default: Any = None) -> Any:
     return _compat.structure(tree).unflatten(list(chosen.values()))
 
 
-def update(tree: _Tree, changes: Mapping[str, Any]) -> _Tree:
-    """A new tree with some parts replaced. No constructor runs, and `tree` is left as it is.
+def update(tree: _Tree, changes: Mapping[str, Any], *, shared: bool | None = None) -> _Tree:
+    """A new tree with some parts replaced. `tree` is left as it is.
 
     A pattern that ends in a name replaces that leaf, subtree, `None` or static value. One that
     ends in `**`, or in `*` with a leaf for its value, replaces the leaves below. One such as
     `weights[2]` or `z.real` replaces numbers in a copy of the leaf. Patterns apply in order. Parts
     that hold no change are shared with `tree`.
 
+    Args:
+        tree: Any pytree.
+        changes: The new value for each pattern.
+        shared: What a pattern means that reaches a shared part by only some of its paths. With
+            `True` it changes the part at all of them, and with `False` it parts it from the others.
+            Left out, such a pattern is refused. A part that is reached by all its paths stays one.
+
     Examples:
         >>> sw.update({"a": {"width": 1.0}, "b": {"width": 2.0}}, {"*.width": 0.5})
         {'a': {'width': 0.5}, 'b': {'width': 0.5}}
     """
     root = Cursor(tree)
-    edit = Changes()
+    edit, joins = Changes(), as_sharing(shared) is not False
+    values = [value for _, value in by_pattern(changes, "update")]
+    joins = joins and sharing.may_have_repeats([tree, *values])
+    twins = sharing.Twins(root, shared) if joins else None
     for pattern, value in by_pattern(changes, "update"):
         matches, within_arrays = elements.find(root, pattern)
         selectors = patterns.parse(pattern)
@@ -111,10 +121,17 @@ def update(tree: _Tree, changes: Mapping[str, Any]) -> _Tree:
         if last == (patterns.ANY_STEPS,) or (last == (patterns.ANY_STEP,) and is_leaf):
             below = ([cursor] if cursor.is_static else cursor.leaves() for cursor in matches)
             matches = [each for some in below for each in some]
-        for cursor in matches:
+        is_reshaped = not all(map(leaves.is_plain_data, [value, *(each.value for each in matches)]))
+        for cursor in twins.widened(matches, pattern) if twins else matches:
             edit.replace(cursor, value)
-        for element in within_arrays:
-            edit.replace(element.cursor, element.leaf_with(value))
+        arrays = {element.cursor: element.leaf_with(value) for element in within_arrays}
+        for cursor, match in (
+            twins.widened(list(arrays), pattern) if twins else {each: each for each in arrays}
+        ).items():
+            edit.replace(cursor, arrays[match])
+        if twins and is_reshaped:
+            twins = sharing.Twins(root, shared)
+    edit.repeats = twins.repeats() if twins else {}
     if not edit.replaced and root.inner is not None:
         edit.opened.add(root)
     return edit.result(root)  # type: ignore[no-any-return]

@@ -9,6 +9,8 @@ from sapwood import _compat
 from sapwood._backend import CHILD, core
 from sapwood._declare import registry
 from sapwood._paths.cursor import Cursor
+from sapwood._paths.sharing import Repeats
+from sapwood._replay import settings
 from sapwood._rules import split
 from sapwood._rules.roles import LOOKS_AT_VALUE, SPLIT_BY_VALUE, Role
 
@@ -16,7 +18,9 @@ from sapwood._rules.roles import LOOKS_AT_VALUE, SPLIT_BY_VALUE, Role
 class Changes:
     """They are made to cursors, and never to the tree itself."""
 
-    def __init__(self) -> None:
+    def __init__(self, repeats: Repeats | None = None) -> None:
+        self.repeats = repeats or {}  # Each of these parts is rebuilt once, for all of its places.
+        self._made: dict[Cursor, Any] = {}
         self.replaced: set[Cursor] = set()
         self.opened: set[Cursor] = set()  # These have a change somewhere below them.
 
@@ -33,8 +37,14 @@ class Changes:
         self.opened.remove(cursor)
 
     def result(self, cursor: Cursor) -> Any:
+        cursor = self.repeats.get(cursor, cursor)
         if cursor not in self.opened:
             return cursor.value
+        if cursor not in self._made:
+            self._made[cursor] = self.rebuilt(cursor)
+        return self._made[cursor]
+
+    def rebuilt(self, cursor: Cursor) -> Any:
         inner = cursor.inner or []
         new = list(map(self.result, inner))
         if cursor.is_registered:
@@ -55,7 +65,12 @@ class Changes:
                 is_traced = _is_traced_now(each, role, values[index], value, each in self.replaced)
             values[index] = CHILD if is_traced else value
             children += [value] * is_traced
-        return core.unflatten(core.make_aux(layout, tuple(values)), children)
+        node = core.unflatten(core.make_aux(layout, tuple(values)), children)
+        rows = list(zip(layout.names, inner, strict=True))
+        replaced = {name for name, each in rows if each in self.replaced}
+        if changed := replaced | {name for name, each in rows if each in self.opened}:
+            settings.follow(cursor.value, node, changed, replaced)
+        return node
 
 
 def _is_traced_now(member: Cursor, role: Role, old: Any, new: Any, is_replaced: bool) -> bool:

@@ -9,13 +9,15 @@ import collections
 import dataclasses
 import functools
 import inspect
+import itertools
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 from sapwood import _compat, _steps
 from sapwood._backend import CHILD, Layout, core
+from sapwood._declare import layouts
 from sapwood._errors import StructureError, brief
-from sapwood._rules import classes, cycles, introspection, unfolding
+from sapwood._rules import classes, contents, cycles, introspection, unfolding
 from sapwood._rules.leaves import NON_FLOAT_ATOMS
 from sapwood._steps import Name, Step
 
@@ -115,7 +117,10 @@ class Cursor:
         return inner
 
     def _open_registered(self) -> "list[Cursor]":
-        children, self.aux = core.flatten(self.value)
+        children, aux = core.flatten(self.value)
+        self.aux = layouts.with_orders(
+            aux, ()
+        )  # `with_children` keeps each dict's order by itself.
         layout, remaining = self.aux.layout, iter(children)
         inner, stored = [], None
         for step, name, value in zip(_steps_of(layout), layout.names, self.aux.values, strict=True):
@@ -196,6 +201,12 @@ class Cursor:
         if type(self.value) not in _SORTED_BY_JAX or self.is_static:
             return False
         return any(a is not b for a, b in zip(self.value, self._sorted_keys(), strict=True))
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether this dict is in the containers of an instance, which puts it back in order."""
+        above = (each for each in self.lineage() if not contents.is_container(each.value))
+        return any(each.is_registered for each in itertools.islice(above, 1))
 
     def _sorted_keys(self) -> list[Any]:
         return [key.key for key, _ in _compat.flatten_one_level_with_keys(self.value)[0]]  # type: ignore[index]

@@ -51,7 +51,7 @@ class Watch:
         """What has been assigned or deleted since, apart from what a rebuild drops anyway."""
         for holder, before in self._before.items():
             now = _entries(holder.value)
-            rules = classes.rules_of(type(holder.value)) if holder.is_registered else None
+            rules = classes.rules_for(holder.value) if holder.is_registered else None
             for name in before | now:
                 value = now.get(name, _ABSENT)
                 is_changed = value is not before.get(name, _ABSENT) and name != TRACED_NAMES

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from sapwood._errors import PathError, brief, listing, type_name
 from sapwood._paths.cursor import Cursor
+from sapwood._replay import recipes
 from sapwood._rules import classes
-from sapwood._rules.constructors import constructor_of
 from sapwood._rules.leaves import is_array
 from sapwood._steps import BARE, QUOTED, Label, Name
 
@@ -168,17 +168,20 @@ def derived_matches(root: Cursor, selectors: tuple[Selector, ...]) -> Iterator[D
         is_anywhere_below = selectors[count - 1 : count] == (ANY_STEPS,)
         for owner in (p for top in above for p in (top.walk() if is_anywhere_below else [top])):
             if owner.is_registered and not owner.is_static:
-                derived, rest = classes.rules_of(type(owner.value)).derived, selectors[count + 1 :]
+                derived, rest = classes.rules_for(owner.value).derived, selectors[count + 1 :]
                 yield from (DerivedMatch(owner, name, rest) for name in names if name in derived)
 
 
 def derived_error(owner: Cursor, name: str, pattern: object) -> PathError:
-    kept = classes.rules_of(type(owner.value)).kept(owner.value)
-    sources = map(owner.named, constructor_of(type(owner.value)).given(kept))
+    recipe, site = recipes.recipe_for(owner.value), f"{type_name(owner.value)}.{name}"
+    inputs = recipe.arguments.attributes
+    sources = map(
+        owner.named, [each for each in inputs if each in recipe.may_follow.get(name, inputs)]
+    )
     return PathError(
-        f"{pattern!r} names {type_name(owner.value)}.{name}, which is derived: its constructor "
+        f"{pattern!r} names {site}, which is derived: its constructor "
         f"computes it from {listing(each.path for each in sources if each) or 'nothing'}. Name "
-        "those instead."
+        f"those instead. For a value of its own, pass dynamic={site!r} to register_model."
     )
 
 

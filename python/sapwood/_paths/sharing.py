@@ -1,19 +1,40 @@
 """Finds the objects that stand at several paths of a model.
 
-With `shared=True`, `Parameters` counts a mutable one's numbers only once, and otherwise warns of
-those that would vary apart. `load` keeps each as one object in the copy that it fills.
+`Parameters` counts such a part's numbers only once, and `update` and `load` keep it one object.
 """
 
-from collections.abc import Callable
+import collections
+from collections.abc import Callable, Iterable
 
+from sapwood import _compat
+from sapwood._errors import PathError, listing, type_name
 from sapwood._paths.cursor import Cursor
-from sapwood._rules import suspects
+from sapwood._rules import classes, contents, introspection, leaves
 
 Repeats = dict[Cursor, Cursor]
 """For each later place of an object, its first place. Places below a later one are not listed."""
 
+Counts = Callable[[object], bool]
 
-def repeats_in(root: Cursor, counts: Callable[[object], bool] = suspects.is_shareable) -> Repeats:
+
+def is_mutable_part(value: object) -> bool:
+    """Whether the value's identity matters to Python itself. A frozen one is just its numbers."""
+    params = getattr(type(value), "__dataclass_params__", None)
+    is_open_part = type(value) in classes.registered and not (params and params.frozen)
+    return is_open_part or isinstance(value, dict | list)
+
+
+def is_any_part(value: object) -> bool:
+    """Python itself shares equal numbers and tuples, so their identity means nothing."""
+    return value is not None and type(value) is not tuple and _compat.is_node(value)
+
+
+def what_is_joined(shared: bool | None) -> Counts:
+    """The parts that are one, by the option `shared=`."""
+    return {None: is_mutable_part, True: is_any_part, False: lambda _: False}[shared]
+
+
+def repeats_in(root: Cursor, counts: Counts = is_mutable_part) -> Repeats:
     first_met: dict[int, Cursor] = {}
     repeats: Repeats = {}
     for cursor in root.walk(not_below=repeats):
@@ -27,3 +48,68 @@ def repeats_in(root: Cursor, counts: Callable[[object], bool] = suspects.is_shar
 def distinct_leaves(root: Cursor, repeats: Repeats) -> list[Cursor]:
     walk = root.walk(not_below=repeats)
     return [cursor for cursor in walk if not cursor.is_static and cursor.inner is None]
+
+
+def may_have_repeats(values: Iterable[object]) -> bool:
+    """This is much quicker than `repeats_in`, since it flattens none of sapwood's own classes."""
+    seen, pending = {}, list(values)
+    while pending:
+        value = pending.pop()
+        if type(value) in leaves.ATOMS or leaves.is_plain_data(value):
+            continue
+        if id(value) in seen:
+            if is_any_part(value):
+                return True
+            if not leaves.ATOMS.issuperset(map(type, contents.container_items(value) or ())):
+                return True
+            continue
+        seen[id(value)] = value
+        if type(value) in classes.registered:
+            pending += introspection.stored_attributes(value).values()
+        else:
+            pending += contents.container_items(value) or [
+                child for _, child in contents.keyed_contents(value)
+            ]
+    return False
+
+
+class Twins:
+    """Says which other places a change must reach, so that a shared part stays one."""
+
+    def __init__(self, root: Cursor, shared: bool | None) -> None:
+        self._shared, self._places = shared, collections.defaultdict(list)
+        counts = what_is_joined(shared)
+        for cursor in root.walk():
+            if not cursor.is_static and cursor.inner and counts(cursor.value):
+                self._places[id(cursor.value)].append(cursor)
+
+    def _of(self, cursor: Cursor) -> tuple[list[Cursor], list[Cursor]]:
+        """The places of the nearest part above the cursor, and those of the cursor in each."""
+        steps = []
+        for below in cursor.lineage():
+            steps.append(below.step.name)
+            if below.parent and (places := self._places.get(id(below.parent.value))):
+                twins = places
+                for name in reversed(steps):
+                    twins = [twin for each in twins if (twin := each.named(name))]
+                return places, twins
+        return [], [cursor]
+
+    def widened(self, matches: list[Cursor], pattern: object) -> dict[Cursor, Cursor]:
+        """Every place to change, each with the match whose new value it gets."""
+        reached = {cursor: cursor for cursor in matches}
+        done: set[Cursor] = set()
+        for cursor in matches:
+            places, twins = ([], []) if cursor in done else self._of(cursor)
+            done.update(twins)
+            if self._shared is None and (missed := [each for each in twins if each not in reached]):
+                raise PathError(
+                    f"{pattern!r} names {cursor.path}, but not {listing(each.path for each in missed)}, "
+                    f"although they are in one {type_name(places[0].value)}. Pass shared=True to "
+                    "change it at every path, or shared=False to part it from the others."
+                )
+            reached |= {twin: cursor for twin in twins if twin not in reached}
+        return reached
+
+    def repeats(self) -> Repeats:
+        return {later: first for first, *others in self._places.values() for later in others}

@@ -5,6 +5,8 @@ writer of `registered`. Registration with JAX is global and permanent, so no ent
 """
 
 import enum
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +14,7 @@ import jax
 from sapwood import _compat
 from sapwood._locks import lockless_cached_property
 from sapwood._rules import adapters, introspection, leaves, libraries, roles, transactions
+from sapwood._rules.findings import Findings
 from sapwood._rules.roles import ClassRules, Factory, Option, Told
 
 lock = transactions.lock
@@ -23,19 +26,18 @@ opaque_classes: set[type] = set()
 class Registration:
     """What sapwood has been told about one class."""
 
-    def __init__(self, cls: type) -> None:
+    def __init__(self, cls: type, start_afresh: Callable[[type], None]) -> None:
         self.cls, self.slots = cls, introspection.slot_descriptors(cls)
+        self.start_afresh = start_afresh
+        """This applies a change in what is known of the class."""
         self.own_options: dict[str, Option] = {}
         self.own_factories: dict[str, Factory] = {}
-        self.computed: frozenset[str] = frozenset()  # These are `Told.computed`.
-        self.studied: set[Any] = set()  # A replay has been proved for these attributes.
         self.opaque_names: set[str] = set()
         """These classes are opaque where this class holds them. A pickle gives only names."""
         self.declared_by: object = None
         """This stands for the first `register_model` call that reached the class, if one has."""
         self.is_built_per_sample = False
         """A fitting library runs the constructor for each sample, so nothing on it goes stale."""
-        self.warned: set[tuple[str, Any]] = set()  # Each entry is a topic and an attribute.
 
     @lockless_cached_property
     def rules(self) -> ClassRules:
@@ -48,7 +50,48 @@ class Registration:
 
 def rules_of(cls: type) -> ClassRules:
     """The rules of a class, or those that it would get. This registers nothing."""
-    return (registered.get(cls) or Registration(cls)).rules
+    registration = registered.get(cls)
+    return registration.rules if registration else roles.make_rules(cls, told_of(cls))
+
+
+def rules_for(obj: object) -> ClassRules:
+    """As `rules_of`, for an instance that may keep what its class derives."""
+    return rules_of(type(obj)).for_instance(obj)
+
+
+_findings: weakref.WeakKeyDictionary[type, Findings] = weakref.WeakKeyDictionary()
+
+
+def findings_of(cls: type) -> Findings:
+    """These are facts about the constructor, so a class may have some before it is registered."""
+    return _findings.get(cls) or _findings.setdefault(cls, Findings())
+
+
+def carried_findings(cls: type) -> dict[str, Any]:
+    """What a process that has only seen rebuilt instances must be told. This is a stored format."""
+    findings = findings_of(cls)
+    computed = sorted(findings.computed | findings.derived)
+    ranks = {path: sorted(some) for path, some in sorted(findings.ranks.items())}
+    return {"computed": computed, "ranks": ranks} if computed else {}
+
+
+def adopt_findings(cls: type, carried: Mapping[str, Any]) -> None:
+    caches = carried.get("caches", ())
+    learn(cls, computed=carried.get("computed", ()), derived=caches, caches=caches)
+    findings_of(cls).add_ranks(carried.get("ranks", {}))
+
+
+def learn(cls: type, **names: Iterable[Any]) -> None:
+    """Add to the sets of the class's findings."""
+    findings = findings_of(cls)
+
+    def change() -> None:
+        findings.add(names)
+        if cls in registered:
+            registered[cls].start_afresh(cls)
+
+    if findings.lacks(names):
+        transactions.see_through(change)
 
 
 def _registered_bases(cls: type) -> list[Registration]:
@@ -57,11 +100,13 @@ def _registered_bases(cls: type) -> list[Registration]:
 
 def told_of(cls: type) -> Told:
     """Options are inherited, and the nearest class wins. What is learnt holds for one class."""
-    bases = _registered_bases(cls)
+    bases, findings = _registered_bases(cls), findings_of(cls)
     return Told(
         {name: option for base in bases for name, option in base.own_options.items()},
         {name: factory for base in bases for name, factory in base.own_factories.items()},
-        registered[cls].computed if cls in registered else frozenset(),
+        findings.computed,
+        findings.derived,
+        findings.floats,
     )
 
 

@@ -2,7 +2,8 @@
 
 People type `radius=2` for 2.0. An int is normally a static setting, so that radius would silently
 get no gradient. `roles` therefore asks here which attributes the class's annotations and defaults
-show to be floats, and traces those for ints too. No user's code is run.
+show to be floats, and traces those for ints too. No user's code is run. `_replay` finds those that
+store such an argument under another name.
 """
 
 import enum
@@ -11,10 +12,8 @@ import re
 import sys
 import types
 import typing
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
-
-from sapwood._rules.float_flow import Flow, Handover
 
 _MENTIONS_FLOAT = re.compile(r"\b(([Ff]loat|[Cc]omplex)(16|32|64|128|ing)?|Real|Array(Like)?)\b")
 _NOT_A_FLOAT = re.compile(r"\b((Callable|type|Type|Literal|U?Int\d*|Integer)\[|Annotated\[int,)")
@@ -113,7 +112,7 @@ def _holds_floats(default: object) -> bool:
     return isinstance(default, float | complex)
 
 
-def _float_parameters(init: types.FunctionType) -> set[str]:
+def float_parameters(init: types.FunctionType) -> set[str]:
     """The parameters that are annotated or defaulted as floats."""
     positional = init.__code__.co_varnames[1 : init.__code__.co_argcount]
     defaults = dict(zip(reversed(positional), reversed(init.__defaults__ or ()), strict=False))
@@ -122,26 +121,6 @@ def _float_parameters(init: types.FunctionType) -> set[str]:
     return floats | {
         n for n, hint in annotations_of(init).items() if _names_floats(hint, init.__globals__)
     }
-
-
-def flows(
-    cls: type, chosen: Callable[[types.FunctionType], Iterable[str]], attributes: Iterable[str] = ()
-) -> Iterator[tuple[set[str], Flow]]:
-    """Follow each constructor's chosen parameters, and those that a subclass fills from its own."""
-    by_name: list[Handover] = []
-    by_super: list[Handover] = []
-    for base, init in constructors(cls):
-        followed = set(chosen(init))
-        positional = init.__code__.co_varnames[1 : init.__code__.co_argcount]
-        for handover in by_super + [each for each in by_name if each.base == base.__name__]:
-            followed |= handover.keywords
-            followed |= {name for n, name in enumerate(positional) if n in handover.positions}
-        flow = Flow(init, followed, attributes)
-        for each in flow.handovers:  # A base may have been imported under another name.
-            named = init.__globals__.get(each.base or "")
-            by_name.append(each._replace(base=named.__name__) if isinstance(named, type) else each)
-        by_super = [each for each in flow.handovers if each.base is None]
-        yield followed, flow
 
 
 def class_annotations(cls: type) -> Iterator[tuple[str, object, dict[str, Any]]]:
@@ -154,6 +133,5 @@ def class_annotations(cls: type) -> Iterator[tuple[str, object, dict[str, Any]]]
 def float_attributes(cls: type) -> frozenset[str]:
     """The attributes that are meant to be floats, so that an int given for one is a parameter."""
     attributes = {n for n, hint, scope in class_annotations(cls) if _names_floats(hint, scope)}
-    for floats, flow in flows(cls, _float_parameters):
-        attributes |= floats | {f"_{name}" for name in floats} | flow.attributes
-    return frozenset(attributes)
+    floats = {name for _, init in constructors(cls) for name in float_parameters(init)}
+    return frozenset(attributes | floats | {f"_{name}" for name in floats})

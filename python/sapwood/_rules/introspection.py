@@ -6,6 +6,7 @@ around such hooks, to the slots and the dict in which Python really keeps the at
 
 import copy
 import dataclasses
+import dis
 import enum
 import inspect
 import os
@@ -53,6 +54,30 @@ def methods_of(cls: type) -> Iterator[tuple[str, types.FunctionType]]:
                 if isinstance(function, types.FunctionType):
                     unwrapped = inspect.unwrap(function)
                     yield name, unwrapped if isinstance(unwrapped, types.FunctionType) else function
+
+
+def _steps_of(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _steps_of(constant)
+
+
+def assigned_by(function: types.FunctionType) -> set[str]:
+    """The attributes that a function assigns by name. This is for code that must not just be run."""
+    return {step.argval for step in _steps_of(function.__code__) if step.opname == "STORE_ATTR"}
+
+
+def assigns_items(function: types.FunctionType) -> bool:
+    return any(step.opname == "STORE_SUBSCR" for step in _steps_of(function.__code__))
+
+
+def is_generated(method: Any) -> bool:
+    """Whether the standard library's dataclass decorator wrote the method."""
+    while hasattr(method, "__wrapped__"):
+        method = method.__wrapped__
+    code = getattr(method, "__code__", None)
+    return code is not None and code.co_qualname.startswith("__create_fn__.")
 
 
 def field_records(cls: type) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ its float hints. `ClassRules.explain` gives the role of any attribute name, with
 roles leave the last word to the attribute's value, and `split` takes it from there.
 """
 
+import copy
 import enum
 import types
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -34,6 +35,24 @@ EVERY_OTHER: Final = "*"
 
 Factory = Callable[[], Any]
 
+_KEEPS: Final = "__sapwood_keeps_"
+
+
+def keep_marker(name: str) -> str:
+    """An instance with this attribute keeps `name`, although its class derives that.
+
+    The marker is a static value like any other, and so travels in treedefs, pickles and files.
+    """
+    return f"{_KEEPS}{name}__"
+
+
+def kept_by(marker: str) -> str:
+    return marker[len(_KEEPS) : -2]
+
+
+def is_keep_marker(name: object) -> bool:
+    return isinstance(name, str) and name.startswith(_KEEPS)
+
 
 class Told(NamedTuple):
     """What `register_model` has been told of a class and its bases, and what it has learnt."""
@@ -41,6 +60,8 @@ class Told(NamedTuple):
     options: Mapping[str, Option] = {}
     factories: Mapping[str, Factory] = {}
     computed: frozenset[str] = frozenset()  # A replay of the constructor can give these.
+    derived: frozenset[str] = frozenset()  # These have been seen to follow the arguments.
+    floats: frozenset[str] = frozenset()  # These stand for arguments that are meant to be floats.
 
 
 class Role(enum.Enum):
@@ -95,6 +116,21 @@ class ClassRules:
     derived: frozenset[str] = frozenset()
     """A rebuild drops these attributes, and their first read replays the constructor."""
 
+    learnt: frozenset[str] = frozenset()
+    """These of them are derived because a replay has shown it, and not because an option says so."""
+
+    kept_anyway: frozenset[str] = frozenset()
+    """These would be, but for an instance's markers. Only `for_instance` gives rules with some."""
+
+    floats: frozenset[str] = frozenset()
+    """These are meant to be floats, so an int given for one is a parameter."""
+
+    traces_all = False
+    """Whether an attribute is traced whatever it holds, unless it is declared static."""
+
+    is_kept_in_step = False
+    """Whether the class's own code runs after each rebuild."""
+
     open_fields: Container[str] = ()
     """These fields are set by the class's own code, and nothing has been said about them."""
 
@@ -115,8 +151,38 @@ class ClassRules:
                 if name not in constructor_of(self.cls).parameters
                 if name not in self.declared or name in self.open_fields
             }
+        self.learnt = frozenset(filter(self.is_open, told.derived - reasons.keys()))
+        reasons |= dict.fromkeys(self.learnt, "set by the constructor")
+        self._as_declared = dict(self.declared)
         self.declared |= {name: (Role.TRANSIENT, why) for name, why in reasons.items()}
         self.derived = frozenset(reasons)
+
+    def for_names(self, stored: Iterable[Any]) -> "ClassRules":
+        """The rules of an instance that stores these names, among which may be markers."""
+        kept = frozenset(map(kept_by, filter(is_keep_marker, stored))) - (
+            self.derived - self.learnt
+        )
+        if not kept:
+            return self
+        rules = copy.copy(self)
+        rules.derived, rules.learnt, rules.kept_anyway = (
+            self.derived - kept,
+            self.learnt - kept,
+            kept,
+        )
+        rules.declared = {n: each for n, each in self.declared.items() if n not in kept}
+        rules.declared |= {n: each for n, each in self._as_declared.items() if n in kept}
+        return rules
+
+    def for_instance(self, obj: object) -> "ClassRules":
+        return self.for_names(introspection.stored_attributes(obj))
+
+    def is_managed(self, name: str) -> bool:
+        """Whether a descriptor, not the instance, decides where the attribute is stored."""
+        member = introspection.find_in_mro(self.cls, name)
+        return hasattr(type(member), "__set__") and not isinstance(
+            member, types.MemberDescriptorType
+        )
 
     def is_spoken_for(self, name: Any) -> bool:
         """Whether the user or a library has said what the attribute is."""
@@ -126,7 +192,13 @@ class ClassRules:
     def is_open(self, name: Any) -> bool:
         """Whether a kept attribute could turn out to be derived."""
         is_open_field = name in self.open_fields and name not in self.told.options
+        if name in self.derived or name in self.kept_anyway:
+            return False
         return is_open_field or not self.is_spoken_for(name)
+
+    def is_undecided(self, name: Any) -> bool:
+        """Whether only a replay can say what the attribute is."""
+        return self.is_open(name) or name in self.learnt
 
     def is_dropped(self, name: Any) -> bool:
         return self.role_of(name) is Role.TRANSIENT
@@ -137,6 +209,8 @@ class ClassRules:
             return declared
         if introspection.is_cached_property(self.cls, name):
             return Role.TRANSIENT, "cached property"
+        if is_keep_marker(name):
+            return Role.STATIC, "keeps what its class derives"
         if name == "__orig_class__":  # Calling `Box[int](...)` leaves this on the instance.
             return Role.TRANSIENT, "type arguments"
         return self.explain_undeclared(name)
@@ -175,12 +249,14 @@ class ClassRules:
         """The attributes of an instance that a rebuild keeps."""
         stored = introspection.stored_attributes(obj)
         stored.pop(TRACED_NAMES, None)
-        return {name: stored[name] for name in stored if not self.is_dropped(name)}
+        is_dropped = self.for_names(stored).is_dropped
+        return {name: stored[name] for name in stored if not is_dropped(name)}
 
     def possible_children(self, obj: object) -> dict[Any, Any]:
         """The kept attributes that are not declared static."""
         kept = self.kept(obj)
-        return {name: kept[name] for name in kept if self.role_of(name) in MAY_BE_TRACED}
+        role_of = self.for_names(kept).role_of
+        return {name: kept[name] for name in kept if role_of(name) in MAY_BE_TRACED}
 
 
 class PlainRules(ClassRules):
@@ -189,7 +265,7 @@ class PlainRules(ClassRules):
     role_for: Mapping[str, Role] = PLAIN_ROLES
 
     def __init__(self, cls: type, told: Told) -> None:
-        self.cls, self.floats = cls, float_hints.float_attributes(cls)
+        self.cls, self.floats = cls, float_hints.float_attributes(cls) | told.floats
         self.fresh = {
             name: make
             for adapter in adapters.active()
@@ -220,6 +296,7 @@ class SlottedRules(PlainRules):
     """
 
     role_for = PLAIN_ROLES | {"dynamic": Role.TRACED_FIELD}
+    traces_all = True
 
     def __init__(self, cls: type, told: Told) -> None:
         super().__init__(cls, told)
@@ -242,11 +319,13 @@ class SlottedRules(PlainRules):
 class DataclassRules(ClassRules):
     """The rules of a `sapwood.dataclass` or a subclass of one. No role depends on a value."""
 
+    traces_all = True
+
     def __init__(self, cls: type, told: Told = Told()) -> None:  # noqa: B008 - It is immutable.
         self.cls, self.fields = cls, {field.name: field for field in introspection.fields_of(cls)}
         options, rerun = _inherited_field_options(cls)
         if rerun and hasattr(cls, "__post_init__"):
-            self.after_rebuild = self.rerun_post_init
+            self.after_rebuild, self.is_kept_in_step = self.rerun_post_init, True
         undeclared = options.keys() - self.fields.keys()
         self.declared = dict.fromkeys(undeclared, (Role.TRANSIENT, "named in transient_fields"))
         for name, field in self.fields.items():
@@ -257,12 +336,14 @@ class DataclassRules(ClassRules):
         self.open_fields = {
             name
             for name, field in self.fields.items()
-            if not (field.init or name in options or self.after_rebuild)
+            if not ((field.init and name[0] != "_") or name in options or self.after_rebuild)
         }
         self.take_options(told, FIELD_ROLES)
-        self.kept_names = tuple(n for n in self.fields if not self.is_dropped(n))
+        self.kept_names = tuple(
+            n for n in self.fields if not self.is_dropped(n) or n in self.learnt
+        )
         self.static_names = tuple(n for n in self.fields if self.role_of(n) is Role.STATIC_FIELD)
-        self.managed = [name for name in self.fields if _is_managed(cls, name)]
+        self.managed = [name for name in self.fields if self.is_managed(name)]
         self.aliases = {f"_{name}": name for name in self.managed if f"_{name}" not in self.fields}
 
     def explain_undeclared(self, name: Any) -> tuple[Role, str]:
@@ -321,9 +402,3 @@ def _inherited_field_options(cls: type) -> tuple[dict[str, Option], bool]:
             options |= declaration.options
             rerun |= declaration.rerun_post_init
     return options, rerun
-
-
-def _is_managed(cls: type, name: str) -> bool:
-    """Whether a descriptor, not the instance, decides where the field is stored."""
-    member = introspection.find_in_mro(cls, name)
-    return hasattr(type(member), "__set__") and not isinstance(member, types.MemberDescriptorType)

@@ -76,7 +76,7 @@ def _decide_by_holds(role: Role, holds: int) -> Decision:
 
 def decide_all(obj: object) -> dict[Any, Decision]:
     """What becomes of each kept attribute of a registered instance. This changes nothing."""
-    rules, pins = classes.rules_of(type(obj)), pins_of(obj)
+    rules, pins = classes.rules_for(obj), pins_of(obj)
     traced_names = introspection.stored_attributes(obj).get(TRACED_NAMES, ())
     return {
         name: decide(rules.role_of(name), value, None, obj, name, traced_names, pins)
@@ -86,7 +86,7 @@ def decide_all(obj: object) -> dict[Any, Decision]:
 
 def explain(obj: object, name: object, value_in_words: str) -> str:
     """The reason for what becomes of an attribute of a registered instance."""
-    role, declaration = classes.rules_of(type(obj)).explain(name)
+    role, declaration = classes.rules_for(obj).explain(name)
     stored, pins = introspection.stored_attributes(obj), pins_of(obj)
     decision = decide(role, stored[name], None, obj, name, stored.get(TRACED_NAMES, ()), pins)
     return decision.reason.format(declaration=declaration, value=value_in_words)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from sapwood import _compat
-from sapwood._errors import SapwoodError, StaticValueError, type_name, warn
+from sapwood._errors import SapwoodError, StaticValueError, type_name
 from sapwood._rules import (
     classes,
     closures,
@@ -26,12 +26,10 @@ from sapwood._rules import (
     libraries,
     unfolding,
 )
-from sapwood._rules.roles import MAY_BE_TRACED
-from sapwood._rules.scanning import Holds, TypeCategory, category_of, holds_parameters, scan
+from sapwood._rules.scanning import TypeCategory, category_of, holds_parameters
 from sapwood._steps import attribute
 
 _FINE_POINTS_DEPTH = 12  # Another library's aux data may contain itself.
-_OPEN_HOLDERS = "Use a dict, a list or a sapwood.dataclass"
 
 
 class _Same:
@@ -169,42 +167,12 @@ class _Keyer:
         """This is None for an object whose contents are its own secret."""
         items = contents.compared_contents(value)
         if items is None:
-            if _is_users_closed_class(type(value)):
-                self.warn_if_hiding(value, tuple(introspection.stored_attributes(value).values()))
             return None
         items = tuple(items)
         if self.repeats.are_many(value, len(items)):
             unfolding.check_size(self.whole, self.cls, self.name)
         keys = [self.key(item, strict, depth + 1) for item in items]
-        if not _compat.is_node(value):
-            self.warn_if_hiding(value, items)
         return frozenset(keys) if isinstance(value, set | frozenset) else tuple(keys)
-
-    def warn_if_hiding(self, holder: object, items: tuple[Any, ...]) -> None:
-        """Parameters must not turn static unnoticed, just because JAX cannot see into a holder."""
-        owner, topic = classes.registered.get(self.cls), ("holder", self.name)
-        if (
-            not owner
-            or topic in owner.warned
-            or owner.rules.role_of(self.name) not in MAY_BE_TRACED
-        ):
-            return
-        if scan(items) & (Holds.TRACED | Holds.UNREGISTERED):
-            site, cls = attribute(self.cls, self.name), type(holder)
-            can_be_named = classes.can_register(cls, is_named=True)
-            warn(
-                f"{site} holds a {cls.__name__} with floats or parts of a model in it. JAX cannot "
-                "look inside, so they are constants, and get no gradient. "
-                + (f"Call register_model({cls.__name__})" if can_be_named else _OPEN_HOLDERS)
-                + f"; or, if they are meant to be constants, register_model(static={site!r})."
-            )
-            owner.warned.add(topic)
-
-
-def _is_users_closed_class(cls: type) -> bool:
-    """Whether the class would be a part of the model, but for its slots or its state in C."""
-    is_closed = introspection.has_c_state(cls) or not cls.__dictoffset__
-    return is_closed and not introspection.is_library_class(cls)
 
 
 def _is_only_its_contents(value: Any, hashable: bool) -> bool:

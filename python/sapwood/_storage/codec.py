@@ -18,7 +18,7 @@ import numpy as np
 
 from sapwood._backend import CHILD, Aux, core
 from sapwood._errors import FormatError, StaticValueError, brief, type_name
-from sapwood._rules import classes, introspection
+from sapwood._rules import classes, dict_order, introspection
 from sapwood._steps import attribute
 from sapwood._storage.packing import Packing, packing_for
 
@@ -132,10 +132,18 @@ def _dump_aux(aux: Aux) -> list[Any]:
     return rows
 
 
-def _learnt(cls: type) -> dict[str, list[str]]:
-    """The names of derived attributes, which a process that has seen no real instance lacks."""
-    computed = sorted(classes.told_of(cls).computed)
-    return {"computed": computed} if computed else {}
+def _learnt(aux: Aux) -> dict[str, Any]:
+    """What a process that has seen no real instance lacks, and the order of any dicts."""
+    learnt = classes.carried_findings(aux.layout.cls)
+    if orders := dict_order.orders_of(aux.layout):
+        learnt = {"computed": [], "ranks": {}} | learnt | {"orders": dump(orders)}
+    return learnt
+
+
+def checked_ranks(ranks: Any) -> Any:
+    if not all(type(rank) is int and rank >= 0 for some in ranks.values() for rank in some):
+        raise ValueError("the ranks are not lists of whole numbers")
+    return ranks
 
 
 def _dump_treedef(treedef: Any) -> Any:
@@ -144,7 +152,7 @@ def _dump_treedef(treedef: Any) -> Any:
     cls, aux = treedef.node_data()
     children = list(map(_dump_treedef, treedef.children()))
     if cls in classes.registered:
-        return ["node", children, reference(cls), _dump_aux(aux), *_learnt(cls).values()]
+        return ["node", children, reference(cls), _dump_aux(aux), *_learnt(aux).values()]
     if cls in (type(None), tuple, list, dict):
         return [cls.__name__, children, dump(aux)]
     if not is_namedtuple(cls):
@@ -153,9 +161,7 @@ def _dump_treedef(treedef: Any) -> Any:
 
 
 def encode(aux: Aux) -> bytes:
-    return json.dumps(
-        {"sapwood": VERSION, "attributes": _dump_aux(aux), **_learnt(aux.layout.cls)}
-    ).encode()
+    return json.dumps({"sapwood": VERSION, "attributes": _dump_aux(aux), **_learnt(aux)}).encode()
 
 
 class Decoder(NamedTuple):
@@ -201,7 +207,9 @@ class Decoder(NamedTuple):
                 return self.look_up(name)
         raise ValueError(f"unknown form {brief(data)}")
 
-    def aux(self, cls: type, rows: Any, computed: Any = ()) -> Aux:
+    def aux(
+        self, cls: type, rows: Any, computed: Any = (), ranks: Any = None, orders: Any = None
+    ) -> Aux:
         names = [self.value(row[0]) for row in rows]
         if type(rows) is not list or len(set(names)) != len(names):
             raise ValueError("the attributes are not a list of distinct names")
@@ -210,7 +218,12 @@ class Decoder(NamedTuple):
         }
         if not all(type(name) is str and not name.startswith("__") for name in computed):
             raise ValueError("the derived attributes are not a list of names")
-        return self.load_aux(cls, {"computed": computed} if computed else {}, names, statics)
+        told = {
+            "computed": computed,
+            "ranks": checked_ranks(ranks or {}),
+            "orders": self.value(orders),
+        }
+        return self.load_aux(cls, {key: each for key, each in told.items() if each}, names, statics)
 
     def tree(self, data: Any) -> Any:
         """A tree of the stored structure, with placeholders for leaves."""
@@ -218,9 +231,9 @@ class Decoder(NamedTuple):
             return object()
         children = list(map(self.tree, data[1]))
         match data:
-            case ["node", _, str(name), rows, *computed]:
+            case ["node", _, str(name), rows, *learnt]:
                 cls = self.named_class(name, lambda named: isinstance(named, type))
-                return core.unflatten(self.aux(cls, rows, *computed), children)
+                return core.unflatten(self.aux(cls, rows, *learnt), children)
             case ["NoneType", _, _]:
                 return None
             case ["tuple" | "list" as tag, _, _]:
@@ -241,7 +254,8 @@ def decode(cls: type, load_aux: LoadAux, blob: bytes) -> Aux:
                 f"It is in format {brief(data['sapwood'])}, but this release reads format "
                 f"{VERSION}. Upgrade sapwood."
             )
-        return Decoder(load_aux, look_up).aux(cls, data["attributes"], data.get("computed", ()))
+        learnt = data.get("computed", ()), data.get("ranks"), data.get("orders")
+        return Decoder(load_aux, look_up).aux(cls, data["attributes"], *learnt)
     except FormatError as error:
         raise FormatError(f"Cannot read the export's description of {name}. {error}") from None
     except DAMAGE as error:

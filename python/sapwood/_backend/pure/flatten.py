@@ -9,7 +9,8 @@ from typing import Any
 from sapwood._backend import callbacks
 from sapwood._backend.pure.descent import is_time_to_watch
 from sapwood._backend.pure.node_class import node_classes
-from sapwood._backend.pure.statics import Aux, recent_aux, remember
+from sapwood._backend.pure.proofs import is_proven
+from sapwood._backend.pure.statics import Aux, ReadAgain, recent_aux, remember
 from sapwood._backend.pure.types import harmless_types
 from sapwood._rules import classes, introspection, leaves, recursion_budget
 from sapwood._rules.descent import watch_descent
@@ -35,26 +36,35 @@ def flatten(obj: Any, /) -> tuple[tuple[Any, ...], Aux]:
         splitter = node_class.splitters.get(names) or node_class.new_splitter(names, obj)
         if splitter is None:
             return flatten(obj)
+        watch = splitter.watch
+        if watch and not (is_proven(watch, splitter.watched(stored)) or watch.prove(obj)):
+            return flatten(obj)
         split = splitter.fixed
         key: tuple[Any, ...] = ()  # It stays empty if the static values are unfit for `recent_aux`.
         if (
             not split
-            and id(obj) not in node_class.pins_by_id
+            and not (node_class.pins_by_id and id(obj) in node_class.pins_by_id)
             and (split := splitter.by_types.get((*map(type, stored),)))
         ):
-            key = (split, split.statics(stored))
+            key, are_plain = (split, split.statics(stored)), True
         else:
-            split = split or splitter.split(obj, stored)
+            split, are_plain = split or splitter.split(obj, stored), False
             statics = split.statics(stored)
             types = (*map(type, statics),)
             if _can_be_a_key(types):
                 key = (split, types, statics)  # The types come first, so that 1 never meets True.
-        aux = recent_aux.get(key) or remember(key, split.aux(stored, obj))
+        aux = recent_aux.get(key) or remember(
+            key, split.aux(stored, obj, node_class.hooks.look_over)
+        )
         children = split.children(stored)
-        if splitter.fixed and not _are_known_types(map(type, children)):
-            splitter.look_at_children(obj, stored)
+        if not (are_plain or _are_known_types(map(type, children))):
+            if splitter.fixed:
+                splitter.look_at_children(obj, stored)
+            aux = node_class.hooks.keep_order(aux, children)  # type: ignore[assignment]
         if is_time_to_watch():
             watch_descent(obj, children)
+    except ReadAgain:
+        return flatten(obj)
     except BaseException:
         recursion_budget.restore_budget()
         raise

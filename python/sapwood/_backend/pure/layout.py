@@ -23,6 +23,7 @@ class Layout:
     ) -> None:
         self.cls, self.names, self.roles, self.keys = cls, names, roles, keys
         self.after_rebuild, self.reduce_aux = after_rebuild, reduce_aux
+        self.on_tracers: Any = None
         self.slots = slots if any(slots) else ()
         self.dict_of: Any = getattr(introspection.dict_descriptor(cls), "__get__", None)
         self.looks_at_values = any(role in LOOKS_AT_VALUE for role in roles)

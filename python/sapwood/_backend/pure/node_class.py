@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sapwood._backend.interface import CHILD, AttributeOrder, FindOrder
+from sapwood._backend.interface import CHILD, AttributeOrder, FindOrder, Hooks
 from sapwood._backend.pure.statics import Aux, intern
 from sapwood._backend.pure.types import harmless_types, is_plainly_traced, traced_types
 from sapwood._rules import cycles, introspection, leaves
@@ -33,9 +33,9 @@ class Split:
         self.children = _picker([position for position, traced in self.rows if traced])
         self.statics = _picker([position for position, traced in self.rows if not traced])
 
-    def aux(self, stored: tuple[Any, ...], owner: object) -> Aux:
+    def aux(self, stored: tuple[Any, ...], owner: object, look_over: Any) -> Aux:
         values = tuple([CHILD if traced else stored[position] for position, traced in self.rows])
-        return intern(self.layout, values, owner)
+        return intern(self.layout, values, owner, look_over)
 
 
 class Splitter:
@@ -44,6 +44,7 @@ class Splitter:
     def __init__(self, order: AttributeOrder, meet: Meet) -> None:
         layout: Any = order.layout
         self.order, self.meet = order, meet
+        self.watch, self.watched = order.watch, _picker(order.watched)
         self.by_decisions: dict[tuple[bool, ...], Split] = {}
         # Each row of types gets a Split of its own, so that a Split in a key tells 1 from True.
         self.by_types: dict[tuple[type, ...], Split] = {}
@@ -52,7 +53,7 @@ class Splitter:
             self.fixed = Split(order, [decide(role, None).is_traced for role in layout.roles])
 
     def split(self, obj: object, stored: tuple[Any, ...]) -> Split:
-        layout, positions, names_at = self.order
+        layout, positions, names_at, *_ = self.order
         pins, traced_names = pins_of(obj), stored[names_at] if names_at >= 0 else ()
         are_traced = []
         for name, role, at in zip(layout.names, layout.roles, positions, strict=True):
@@ -75,17 +76,17 @@ class Splitter:
 
     def look_at_children(self, obj: object, stored: tuple[Any, ...]) -> None:
         """Where the roles alone decide the split, a field may still hold an array with a unit."""
-        layout, positions, _ = self.order
+        layout, positions, *_ = self.order
         for name, role, at in zip(layout.names, layout.roles, positions, strict=True):
             if is_plainly_traced(stored[at]):
                 harmless_types.add(type(stored[at]))
-            else:
+            elif type(stored[at]) not in harmless_types:
                 decide(role, stored[at], self.meet, obj, name)
 
 
 class NodeClass:
-    def __init__(self, cls: type, slots: Any, find_order: FindOrder, meet: Meet) -> None:
-        self.slots, self.find_order, self.meet = slots, find_order, meet
+    def __init__(self, cls: type, slots: Any, find_order: FindOrder, hooks: Hooks) -> None:
+        self.slots, self.find_order, self.hooks = slots, find_order, hooks
         self.pins_by_id = pins_in_class(cls)
         self.descriptor = introspection.dict_descriptor(cls)
         # Most instances have only a dict, and this is the quickest way to it.
@@ -97,13 +98,13 @@ class NodeClass:
             return None
         if len(self.splitters) >= _MOST_KEPT:
             self.splitters.clear()
-        splitter = self.splitters[names] = Splitter(order, self.meet)
+        splitter = self.splitters[names] = Splitter(order, self.hooks.meet)
         return splitter
 
 
 node_classes: dict[type, NodeClass] = {}
 
 
-def declare(cls: type, slots: Any, find_order: FindOrder, meet: Meet, /) -> None:
-    node_classes[cls] = NodeClass(cls, slots, find_order, meet)
+def declare(cls: type, slots: Any, find_order: FindOrder, hooks: Hooks, /) -> None:
+    node_classes[cls] = NodeClass(cls, slots, find_order, hooks)
     traced_types.add(cls)

@@ -12,7 +12,7 @@ from sapwood._backend import callbacks
 from sapwood._backend.interface import CHILD
 from sapwood._backend.pure.layout import Layout
 from sapwood._locks import make_lock
-from sapwood._rules import cycles, leaves, split, static_keys, suspects
+from sapwood._rules import cycles, leaves, split, static_keys
 from sapwood._rules.roles import Role
 
 _KEPT_RECENT = 1024
@@ -86,14 +86,20 @@ def _find_or_add(key: object, fresh: Aux | None) -> Aux | None:
                 return fresh
 
 
-def intern(layout: Layout, values: tuple[Any, ...], owner: object) -> Aux:
+class ReadAgain(Exception):
+    """The class's rules have changed in the middle of a flatten."""
+
+
+def intern(layout: Layout, values: tuple[Any, ...], owner: object, look_over: Any = None) -> Aux:
     key = _key_of_all(layout, values, owner)
     if known := _find_or_add(key, None):
         return known
     are_traced = tuple(value is CHILD for value in values)
-    if owner is not CHILD and are_traced not in layout.seen_splits:
-        suspects.first_sight(owner)
-        layout.seen_splits.add(are_traced)
+    if look_over and are_traced not in layout.seen_splits:
+        if (is_enough := look_over(owner)) is None:
+            raise ReadAgain
+        if is_enough:
+            layout.seen_splits.add(are_traced)
     fresh = Aux(layout, values, key)
     if fresh.copied:  # Users' code may have edited a list since. The key must describe the copy.
         fresh.key = _key_of_all(layout, fresh.values, owner)

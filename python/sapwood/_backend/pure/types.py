@@ -12,7 +12,7 @@ traced_types: set[type] = {float}
 """It holds only registered classes and those of NumPy and JAX, which live for ever anyway."""
 
 
-harmless_types: set[type] = {*ATOMS, complex, tuple, list, dict}
+harmless_types: set[type] = {*ATOMS, complex}
 """A traced field that holds one of these needs no look. They live for ever too."""
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from sapwood._backend import callbacks
 from sapwood._backend.pure.statics import Aux
 from sapwood._backend.pure.types import is_plainly_traced, traced_types
+from sapwood._compat import Tracer
 from sapwood._rules import cycles, split, static_keys
 from sapwood._rules.roles import TRACED_NAMES
 
@@ -31,6 +32,8 @@ def unflatten(aux: Any, children: Iterable[Any], /) -> Any:
         attributes[TRACED_NAMES] = traced_names
     if not aux.is_simple:
         _finish(obj, aux, attributes)
+    if layout.on_tracers and any(isinstance(child, Tracer) for child in children):
+        layout.on_tracers(obj)
     return obj
 
 

@@ -10,7 +10,6 @@ import difflib
 import functools
 import inspect
 import types
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar, dataclass_transform, overload
 
@@ -19,9 +18,9 @@ from sapwood._declare import cached_properties, dropped, registry
 from sapwood._declare.dataclass import equality, methods, transients
 from sapwood._declare.options import mentioned_names
 from sapwood._declare.special_methods import WrappedMethod
-from sapwood._errors import DeclarationError, OptionError, SapwoodWarning, brief, nearest
+from sapwood._errors import DeclarationError, OptionError, brief, nearest
 from sapwood._rules import classes, float_hints, introspection, roles
-from sapwood._rules.roles import DECLARATION, DataclassRules, Option, Role, is_sapwood_dataclass
+from sapwood._rules.roles import DECLARATION, DataclassRules, Option, is_sapwood_dataclass
 from sapwood._rules.transactions import see_through
 from sapwood._stable import stable
 
@@ -219,7 +218,9 @@ def _wrap_init(cls: Any, rules: DataclassRules) -> None:
         name
         for name, field in rules.fields.items()
         if dropped.has_default(field)
-        and not (methods.is_generated(init) and (field.init or not dropped.is_given(field.default)))
+        and not (
+            introspection.is_generated(init) and (field.init or not dropped.is_given(field.default))
+        )
         and name in rules.kept_names
         and name not in rules.managed
     )
@@ -243,27 +244,15 @@ def _add_methods(cls: Any, rules: DataclassRules) -> None:
         if not hasattr(cls, name):
             setattr(cls, name, helper)
     for name, method in (("__eq__", equality.equals), ("__hash__", equality.hash_of)):
-        if methods.is_generated(vars(cls).get(name)):
+        if introspection.is_generated(vars(cls).get(name)):
             setattr(cls, name, method)
     if getattr(vars(cls).get("__replace__"), "__module__", None) == "dataclasses":
         cls.__replace__ = methods.replace  # This is what `copy.replace` calls.
     if any(map(rules.is_dropped, rules.declared)):
         transients.allow_for(cls, rules)
+    elif rules.open_fields:
+        transients.forgive_in_repr(cls)
     _wrap_init(cls, rules)
-
-
-def _warn_of_cut_gradients(cls: type, rules: DataclassRules) -> None:
-    bases = filter(is_sapwood_dataclass, cls.__bases__)
-    inherited = {field for base in bases for field in introspection.fields_of(base)}
-    for name, field in rules.fields.items():
-        if not field.init and rules.role_of(name) is Role.TRACED_FIELD and field not in inherited:
-            warnings.warn(
-                f"{cls.__name__}.{name} is an init=False field, so it is a leaf of its own, and "
-                "gradients do not flow through it to the fields it came from. Make it a "
-                "functools.cached_property, or declare the class with rerun_post_init=True.",
-                SapwoodWarning,
-                stacklevel=4,
-            )
 
 
 def _commit(declaration: _Declaration) -> None:
@@ -297,8 +286,6 @@ def _decorate(
     if earlier == declaration:
         return cls
     see_through(functools.partial(_commit, declaration))
-    if earlier is None:
-        _warn_of_cut_gradients(cls, DataclassRules(cls))
     return cls
 
 

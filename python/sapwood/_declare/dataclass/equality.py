@@ -67,6 +67,8 @@ def equals(self: Any, other: object) -> Any:
 
 def _hashable(value: Any) -> object:
     """This reads no array. A number can equal a 0-d array, so its value cannot count either."""
+    if isinstance(value, _compat.Tracer):
+        return id(value)  # A cache must not take it for a number, whose result has no gradient.
     if is_numeric(value):
         shape = np.shape(value)
         return (shape, getattr(value.dtype, "kind", None)) if shape else ()

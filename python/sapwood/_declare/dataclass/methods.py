@@ -13,6 +13,7 @@ import jax
 from sapwood._backend import core
 from sapwood._declare.dropped import default_of, has_default
 from sapwood._errors import OptionError, StructureError, listing, nearest
+from sapwood._replay import recipes
 from sapwood._rules import classes, introspection
 from sapwood._rules.roles import DataclassRules
 from sapwood._stable import stable
@@ -58,10 +59,11 @@ def _transient_defaults(rules: DataclassRules) -> dict[str, Any]:
 def replace(self: Any, /, **changes: Any) -> Any:
     """A copy with some fields changed. The constructor runs, unless it is hand-written."""
     cls = type(self)
+    recipes.recipe_for(self)  # What turns out to be derived must not go with the copy.
     rules = dataclass_rules(cls)
     for name in changes.keys() - cls.__dataclass_fields__.keys():
         raise OptionError(f"{cls.__name__} has no field {name!r}.{nearest(name, rules.fields)}")
-    if cls.__dataclass_params__.init and is_generated(cls.__init__):
+    if cls.__dataclass_params__.init and introspection.is_generated(cls.__init__):
         new = dataclasses.replace(self, **_transient_defaults(rules) | changes)
         carried = _undeclared(self)
         for name in carried.keys() - _undeclared(new).keys():
@@ -78,14 +80,6 @@ def _finished(obj: object) -> Any:
     if after := dataclass_rules(type(obj)).after_rebuild:
         after(obj)
     return obj
-
-
-def is_generated(method: Any) -> bool:
-    """Whether the standard library's decorator wrote the method."""
-    while hasattr(method, "__wrapped__"):
-        method = method.__wrapped__
-    code = getattr(method, "__code__", None)
-    return code is not None and code.co_qualname.startswith("__create_fn__.")
 
 
 @stable("NamedValues")

@@ -4,12 +4,13 @@ The methods that the standard decorator writes expect every field to be there. T
 `allow_for` on a class that has transient fields, to give it methods that do not.
 """
 
+import contextlib
 import dataclasses
 import reprlib
 from typing import Any
 
-from sapwood._declare.dataclass import methods
 from sapwood._declare.dropped import MissingAttributes
+from sapwood._rules import introspection
 from sapwood._rules.roles import DataclassRules
 from sapwood._stable import stable
 
@@ -17,9 +18,17 @@ from sapwood._stable import stable
 @stable("repr")
 @reprlib.recursive_repr()
 def _repr(self: Any) -> str:
-    """As the generated one, but passes over fields that a rebuild has dropped."""
-    shown = (f.name for f in dataclasses.fields(self) if f.repr and hasattr(self, f.name))
-    return f"{type(self).__qualname__}({', '.join(f'{n}={getattr(self, n)!r}' for n in shown)})"
+    """As the generated one, but passes over fields that a rebuild has dropped for good."""
+    shown = []
+    for field in dataclasses.fields(self):
+        with contextlib.suppress(Exception):  # A constructor may reject the numbers of a gradient.
+            shown += [(field.name, getattr(self, field.name))] if field.repr else []
+    return f"{type(self).__qualname__}({', '.join(f'{n}={value!r}' for n, value in shown)})"
+
+
+def forgive_in_repr(cls: Any) -> None:
+    if introspection.is_generated(vars(cls).get("__repr__")):
+        cls.__repr__ = _repr
 
 
 @stable("Dropped")
@@ -44,15 +53,14 @@ def _order_without_transients(cls: Any, rules: DataclassRules) -> None:
     names = [name for name in rules.kept_names if rules.fields[name].compare]
     ordered = dataclasses.make_dataclass(cls.__name__, names, order=True)
     for name in ("__lt__", "__le__", "__gt__", "__ge__"):
-        if methods.is_generated(vars(cls).get(name)):
+        if introspection.is_generated(vars(cls).get(name)):
             setattr(cls, name, vars(ordered)[name])
 
 
 def allow_for(cls: Any, rules: DataclassRules) -> None:
     """Replace those of the standard decorator's methods that expect every field to be there."""
     MissingAttributes.install(cls)
-    if methods.is_generated(vars(cls).get("__repr__")):
-        cls.__repr__ = _repr
+    forgive_in_repr(cls)
     if cls.__dataclass_params__.order:
         _order_without_transients(cls, rules)
     pickled_by = (vars(cls).get(name) for name in ("__getstate__", "__setstate__"))

@@ -1,0 +1,108 @@
+"""Finds the values in a model that are no arguments of a constructor, or that JAX cannot open.
+
+A wildcard does not free a number that a class fixes, such as an exponential profile's index. What
+may be either data or parameters, such as a table, is refused until the request says which.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from sapwood import _compat
+from sapwood._errors import listing, type_name
+from sapwood._paths.cursor import Cursor
+from sapwood._replay import recipes
+from sapwood._rules import classes, contents, introspection, leaves, scanning, split
+from sapwood._rules.roles import SPLIT_BY_VALUE
+from sapwood._rules.scanning import Holds
+
+_SIGNS_OF_A_MODEL = ("parameters", "param_names", "get_params")
+
+
+class Constants(NamedTuple):
+    numbers: list[Cursor]
+    tables: list[Cursor]
+    closed: list[Cursor]  # These static values have floats or parameters in them.
+
+
+def _hides_parameters(value: Any, owner: type) -> bool:
+    cls = type(value)
+    if leaves.is_plain_data(value) or classes.is_named_opaque(cls, owner) or _compat.is_node(value):
+        return False
+    if classes.is_opaque(cls):
+        return any(hasattr(cls, name) for name in _SIGNS_OF_A_MODEL)
+    items = contents.compared_contents(value)
+    if items is None:
+        is_closed = introspection.has_c_state(cls) or not cls.__dictoffset__
+        is_users = (
+            is_closed and not introspection.is_library_class(cls) and not isinstance(value, type)
+        )
+        items = introspection.stored_attributes(value).values() if is_users else ()
+    return bool(scanning.scan(tuple(items)) & (Holds.TRACED | Holds.UNREGISTERED))
+
+
+def _by_value(owner: Cursor) -> Iterator[Cursor]:
+    """The static attributes of a part that nobody has declared static."""
+    role_of, pins = classes.rules_of(type(owner.value)).role_of, split.pins_of(owner.value)
+    statics = (each for each in owner.inner or () if each.is_static)
+    return (
+        each
+        for each in statics
+        if role_of(each.step.name) in SPLIT_BY_VALUE and each.step.name not in pins
+    )
+
+
+def _parts(root: Cursor) -> Iterator[Cursor]:
+    return (each for each in root.walk() if each.is_registered and not each.is_static)
+
+
+def constants_in(root: Cursor) -> Constants:
+    found, by_aux = Constants([], [], []), {}
+    for owner in _parts(root):
+        if owner.inner and owner.aux not in by_aux:
+            hiding = [
+                each.step.name
+                for each in _by_value(owner)
+                if any(
+                    _hides_parameters(item, type(owner.value))
+                    for item in contents.innermost_items(each.value)
+                )
+            ]
+            recipe = recipes.recipe_for(owner.value)
+            by_aux[owner.aux] = recipe.constants, recipe.tables, hiding
+        for places, names in zip(found, by_aux.get(owner.aux, ()), strict=False):
+            places += (
+                [each for each in owner.inner or () if each.step.name in names] if names else ()
+            )
+    return found
+
+
+def left_out(root: Cursor) -> str:
+    """Lines for a report, on the ints and the objects that are no part of the fit."""
+    statics = [each for owner in _parts(root) for each in _by_value(owner)]
+    ints = [each for each in statics if scanning.scan(each.value) == Holds.INT]
+    held = [
+        each
+        for each in statics
+        if not all(
+            leaves.is_plain_data(item)
+            or isinstance(item, type)
+            or callable(item)
+            and not classes.is_opaque(type(item))
+            or isinstance(item, leaves.LEAF_TYPES)
+            for item in contents.innermost_items(each.value)
+        )
+    ]
+    # One line must do for a setting of a thousand parts, so each name comes first only once.
+    first = list({(type(each.holder), each.step.name): each for each in reversed(ints)}.values())[
+        ::-1
+    ]
+    ordered = list(dict.fromkeys([*first, *ints])) if len(ints) > 6 else ints
+    lines = {
+        "Ints that stay settings": listing(
+            (f"{each.path} = {each.value}" for each in ordered), max(6, len(first)), len(ints)
+        ),
+        "Objects that are held as they are": listing(
+            (f"{each.path} ({type_name(each.value)})" for each in held), total=len(held)
+        ),
+    }
+    return "".join(f"\n{title}: {text}." for title, text in lines.items() if text)

@@ -1,0 +1,357 @@
+"""Finds where an instance stores each of its constructor's arguments, by trying.
+
+An attribute with a parameter's name is the first guess. An argument that is not stored takes its
+default, or a made-up value if it has none. Each argument is then given another value, and its *home*
+is the attribute that follows it unchanged.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from inspect import Parameter
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from sapwood._replay import running, sandbox
+from sapwood._replay.comparing import ABSENT, Comparison
+from sapwood._replay.running import Run
+from sapwood._rules import classes, contents, introspection, leaves
+from sapwood._rules.constructors import KEYWORDS, constructor_of
+
+NEAR = 0.07
+"""A number is moved by up to this share of itself, so that it is likely to stay valid."""
+
+_MOST_GUESSES = 300
+_LONGEST_SPLIT = 8
+
+
+class Slot(NamedTuple):
+    """An argument, or one item of an argument that is a tuple."""
+
+    parameter: str
+    index: int | None = None
+
+
+class Home(NamedTuple):
+    """An attribute, or one item or attribute of what it holds."""
+
+    attribute: Any
+    key: Any = ABSENT
+
+    def read(self, stored: Mapping[Any, Any]) -> Any:
+        value = stored.get(self.attribute, ABSENT)
+        return value if self.key is ABSENT else _inside(value, any_size=True).get(self.key, ABSENT)
+
+
+def _inside(value: Any, any_size: bool = False) -> Mapping[Any, Any]:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, tuple | list) or (leaves.is_array(value) and value.ndim == 1):
+        return dict(enumerate(value)) if any_size or len(value) <= _LONGEST_SPLIT else {}
+    return introspection.stored_attributes(value) if classes.is_part(value) else {}
+
+
+def with_slot(values: Mapping[str, Any], slot: Slot, value: Any) -> dict[str, Any]:
+    if slot.index is not None:
+        items = list(values[slot.parameter])
+        items[slot.index] = value
+        value = items if type(values[slot.parameter]) is list else tuple(items)
+    return {**values, slot.parameter: value}
+
+
+class Arguments:
+    """How to call the constructor for an instance.
+
+    Attributes:
+        homes: Where each stored argument is.
+        made_up: A value for each required argument that is not stored.
+    """
+
+    def __init__(self, homes: dict[Slot, Home], made_up: dict[str, Any]) -> None:
+        self.homes, self.made_up = homes, made_up
+
+    @property
+    def attributes(self) -> list[Any]:
+        return list(dict.fromkeys(home.attribute for home in self.homes.values()))
+
+    def values(self, stored: Mapping[Any, Any]) -> dict[str, Any]:
+        values = dict(self.made_up)
+        for slot, home in self.homes.items():
+            if (value := home.read(stored)) is ABSENT:
+                continue
+            if slot.index is None:
+                values[slot.parameter] = value
+            else:
+                values = with_slot(values, slot, value)
+        return values
+
+
+def by_name(cls: type, stored: Mapping[Any, Any]) -> dict[Slot, Home]:
+    """The first guess: an attribute has the name of its parameter, perhaps after an underscore."""
+    constructor = constructor_of(cls)
+    return {
+        Slot(name): Home(name if name in stored else f"_{name}")
+        for name in constructor.parameters | constructor.inherited
+        if name in stored or f"_{name}" in stored
+    }
+
+
+def try_run(cls: type, values: Mapping[str, Any], is_far_fetched: bool = False) -> Run:
+    with sandbox.KeptRandomState() as state:
+        outcome = running.run(cls, values, is_far_fetched=is_far_fetched)
+    classes.findings_of(cls).draws |= state.was_used
+    return outcome
+
+
+def is_stored_as_given(given: Any, made: Any) -> bool:
+    """A conversion that changes no number, such as `float` or `np.asarray`, does not count."""
+    is_one_bool = isinstance(given, bool) != isinstance(made, bool) and leaves.is_scalar(made)
+    return not is_one_bool and Comparison(digits=0.9).agrees(given, made)
+
+
+def _made_up_values(parameter: Parameter, position: int, unclaimed: list[Any]) -> list[Any]:
+    """The name and the annotation only say what to try first."""
+    number, size = 0.7 - 0.043 * (position % 9), 2 + position
+    words = f"{parameter.name} {parameter.annotation}".lower()
+    generators = []
+    if any(word in words for word in ("key", "rng", "random", "generator")):
+        generators = [jax.random.key(0), np.random.default_rng(0)]
+    numbers = [size, number] if parameter.annotation in (int, "int") else [number, size]
+    tuples = [tuple(number - 0.11 * n for n in range(count)) for count in (2, 3, 4)]
+    others = [np.array(tuples[1]), [size, size + 1], *tuples, (size, size + 1), "name", np.sin]
+    return [*generators, *numbers, *unclaimed[position : position + 1], *unclaimed[:6], *others]
+
+
+class Search:
+    """`kept` has the attributes that a rebuild keeps, and `traced` those of them that JAX gets.
+
+    Attributes:
+        base: A replay with the arguments as they were found. It has an error if none worked.
+        edits_parts: Whether the constructor changes a part that it is given.
+    """
+
+    def __init__(self, cls: type, kept: Mapping[Any, Any], traced: set[Any]) -> None:
+        self.cls, self.kept, self.traced = cls, kept, traced
+        self.constructor = constructor_of(cls)
+        self.parameters = self.constructor.inherited | self.constructor.parameters
+        self.arguments, self.edits_parts = Arguments({}, {}), False
+        self.base = self._first_run()
+        if self.base.error:
+            return
+        named = by_name(cls, kept)
+        for slot, home in named.items():
+            if slot not in self.homes:
+                self._adopt(slot, home)
+        for slot in list(self.homes):
+            self._confirm(slot)
+        for name in self.parameters:
+            if Slot(name) not in self.homes and self._unclaimed():
+                self._look_for(name)
+        if self.constructor.is_open:
+            self._look_for_keywords()
+
+    @property
+    def homes(self) -> dict[Slot, Home]:
+        return self.arguments.homes
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return self.arguments.values(self.kept)
+
+    def value_of(self, slot: Slot) -> Any:
+        """What the constructor now gets for the slot, perhaps as its default."""
+        parameter = self.parameters.get(slot.parameter)
+        default = (
+            ABSENT if not parameter or parameter.default is Parameter.empty else parameter.default
+        )
+        value = self.values.get(slot.parameter, default)
+        return value if slot.index is None else value[slot.index]
+
+    def run_with(self, slot: Slot, value: Any, is_far_fetched: bool = False) -> Run:
+        values = self.values | {slot.parameter: self.value_of(Slot(slot.parameter))}
+        return try_run(self.cls, with_slot(values, slot, value), is_far_fetched)
+
+    def _unclaimed(self) -> list[Any]:
+        taken = {home.attribute for home in self.homes.values() if home.key is ABSENT}
+        return [name for name in self.kept if name not in taken]
+
+    def _first_run(self) -> Run:
+        """Find any call that works, with as many arguments by name as it can have."""
+        named, own = by_name(self.cls, self.kept), self.constructor.parameters
+        required = [n for n, each in self.parameters.items() if self.constructor.is_required(each)]
+        choices = [named, *({s: h for s, h in named.items() if s != out} for out in named)]
+        choices += [{s: h for s, h in named.items() if s.parameter in required}, {}]
+        first, budget = None, _MOST_GUESSES
+        for homes, needed in itertools.product(
+            choices, ([n for n in required if n in own], required)
+        ):
+            self.arguments = Arguments(dict(homes), {})
+            unknown = [name for name in needed if Slot(name) not in homes]
+            share = _MOST_GUESSES // 2 if homes is named else 16
+            for self.arguments.made_up in itertools.islice(self._guesses(unknown), share):
+                outcome = try_run(self.cls, self.values, is_far_fetched=bool(unknown))
+                first, budget = first or outcome, budget - 1
+                if not outcome.error:
+                    return outcome
+                if not budget or (isinstance(outcome.error, sandbox.Stopped) and not unknown):
+                    return first
+        assert first
+        return first
+
+    def _guesses(self, unknown: list[str]) -> Iterator[dict[str, Any]]:
+        unclaimed = [self.kept[name] for name in self._unclaimed()]
+        options = [
+            _made_up_values(self.parameters[n], at, unclaimed) for at, n in enumerate(unknown)
+        ]
+        # Most constructors take arguments of one kind, apart from a random key.
+        keys = [each[:2] if leaves.is_array(each[0]) else [] for each in options]
+        alike = (
+            [
+                key[choice] if key else each[at % len(each)]
+                for key, each in zip(keys, options, strict=True)
+            ]
+            for at in range(3)
+            for choice in range(1 + any(keys))
+        )
+        for guess in itertools.chain(alike if unknown else (), itertools.product(*options)):
+            yield dict(zip(unknown, guess, strict=True))
+
+    def _adopt(self, slot: Slot, home: Home) -> bool:
+        """Pass the instance's own value for the slot from now on, if the constructor keeps it."""
+        outcome = self.run_with(slot, value := home.read(self.kept))
+        if outcome.error or not is_stored_as_given(value, home.read(outcome.made)):
+            return False
+        if slot.index is None:
+            self.arguments.made_up.pop(slot.parameter, None)
+        else:
+            self.arguments.made_up[slot.parameter] = self.value_of(Slot(slot.parameter))
+        self.homes[slot], self.base = home, outcome
+        return True
+
+    def moves(self, slot: Slot) -> Iterator[tuple[Any, Run]]:
+        """Runs that work with the slot's numbers moved, each with the moved value."""
+        value, home = self.value_of(slot), self.homes.get(slot)
+        moves_ints = (
+            home.attribute in self.traced if home else self.constructor.is_float(slot.parameter)
+        ) and not running.holds(value, leaves.is_inexact)
+        moved = [
+            running.mapped(value, running.mover(size, moves_ints)) for size in (NEAR, -NEAR, 1e-3)
+        ]
+        if isinstance(value, tuple | list) or np.ndim(value if leaves.is_array(value) else 0):
+            moved.append(value[::-1])  # Shares that must add up to one still do.
+        for other in moved:
+            if (
+                not Comparison().agrees(value, other)
+                and not (run := self.run_with(slot, other)).error
+            ):
+                yield other, run
+
+    def _confirm(self, slot: Slot) -> None:
+        """A conversion may leave the present numbers alone, as one of 0 degrees to radians does."""
+        home, value = self.homes[slot], self.value_of(slot)
+        for given, outcome in [(value, self.base), *itertools.islice(self.moves(slot), 1)]:
+            made = home.read(outcome.made)
+            if is_stored_as_given(given, made):
+                continue
+            if (
+                made is outcome.given.get(slot.parameter)
+                and running.holds(given, leaves.is_inexact)
+                and _has_parts(given)
+            ):
+                self.edits_parts = True
+                continue
+            del self.homes[slot]
+            outcome = try_run(self.cls, self.values)
+            if outcome.error:
+                self.arguments.made_up[slot.parameter] = value
+            else:
+                self.base = outcome
+            return
+
+    def _look_for(self, name: str) -> None:
+        slot = Slot(name)
+        value = self.value_of(slot)
+        if any(self._follows(slot, other, outcome) for other, outcome in self._others(slot)):
+            return
+        if type(value) in (tuple, list) and len(value) <= _LONGEST_SPLIT:
+            for slot in (Slot(name, index) for index in range(len(value))):
+                any(self._follows(slot, *move) for move in itertools.islice(self.moves(slot), 1))
+
+    def _others(self, slot: Slot) -> Iterator[tuple[Any, Run]]:
+        """Other values to try for an argument that is not stored under its name."""
+        value = self.value_of(slot)
+        yield from itertools.islice(self.moves(slot), 1)
+        if running.holds(value, leaves.is_inexact) and slot.parameter not in self.arguments.made_up:
+            return
+        others: list[Any] = []
+        if isinstance(value, int):
+            others = [not value if isinstance(value, bool) else value + 1]
+        elif value is None or value is ABSENT:
+            others = [(0.61, 0.53) if slot.parameter == self.constructor.starred else 0.61]
+        made = self.base.made
+        differing = (
+            n
+            for n in self._unclaimed()
+            if not is_stored_as_given(self.kept[n], made.get(n, ABSENT))
+        )
+        others += [self.kept[name] for name in itertools.islice(differing, 6)]
+        for other in others:
+            if not (outcome := self.run_with(slot, other, is_far_fetched=True)).error:
+                yield other, outcome
+        if slot.parameter in self.arguments.made_up:  # It may be the instance's own value already.
+            yield value, self.base
+
+    def _follows(self, slot: Slot, other: Any, outcome: Run) -> bool:
+        """Adopt the first place that holds the other value, and did not before."""
+        names = sorted(
+            self._unclaimed(), key=lambda n: n not in (slot.parameter, f"_{slot.parameter}")
+        )
+        places = [Home(name) for name in names]
+        if leaves.is_inexact(other):
+            places += [Home(name, key) for name in names for key in _inside(self.kept[name])]
+        is_only_a_guess = outcome is self.base
+        if is_only_a_guess and (leaves.is_numeric(other) or type(other) is str):
+            return False
+        for home in places:
+            is_new = is_only_a_guess or not is_stored_as_given(other, home.read(self.base.made))
+            if (
+                is_new
+                and home not in self.homes.values()
+                and is_stored_as_given(other, home.read(outcome.made))
+            ):
+                return self._is_no_coincidence(slot, home, other) and self._adopt(slot, home)
+        return False
+
+    def _is_no_coincidence(self, slot: Slot, home: Home, other: Any) -> bool:
+        """A flag that says whether an argument was given is no home of a flag that is an argument."""
+        before = self.value_of(slot)
+        return (
+            not isinstance(other, bool)
+            or before is None
+            or before is ABSENT
+            or home.read(self.base.made) is before
+        )
+
+    def _look_for_keywords(self) -> None:
+        """Find the arguments that go through `**kwargs`, one by one or as a dict."""
+        for name in self._unclaimed():
+            value, made = self.kept[name], self.base.made.get(name, ABSENT)
+            if type(value) is dict and type(made) is dict:
+                outcome = try_run(self.cls, self.values | {KEYWORDS: {**value, "another": 0.5}})
+                if (
+                    not outcome.error
+                    and "another" in outcome.made.get(name, ())
+                    and self._adopt(Slot(KEYWORDS), Home(name))
+                ):
+                    continue
+            # A keyword may also overwrite what the constructor computes, and is no argument then.
+            if made is ABSENT and isinstance(name, str) and name not in self.parameters:
+                self._adopt(Slot(name), Home(name))
+        for text in self.constructor.keywords:
+            if self._unclaimed() and Slot(text) not in self.homes and text not in self.parameters:
+                self._look_for(text)
+
+
+def _has_parts(value: Any) -> bool:
+    return any(map(classes.is_part, contents.innermost_items(value)))

@@ -1,0 +1,158 @@
+"""Calls NumPy code from inside a transform, with derivatives by finite differences in float64."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+from sapwood._rules import leaves
+
+Array = np.ndarray[Any, Any]
+HostFunction = Callable[[list[Array]], list[Array]]
+
+_STEPS = (1e-3, 1e-4, 1e-5, 1e-6)
+_AGREEMENT = 1e-5
+_FEW_NUMBERS = 32
+
+
+def _widened(value: Any) -> Array:
+    array = np.array(value)
+    return (
+        array.astype(np.promote_types(array.dtype, float) if array.dtype.kind == "c" else float)
+        if leaves.has_inexact_dtype(array)
+        else array
+    )
+
+
+def _slopes(
+    along: Callable[[float], Array | None], middle: Array, size: float, rounding: Array
+) -> Array:
+    """The derivative of `along` at zero. Steps shrink until two in a row agree, entry by entry.
+
+    They are shares of the number's size, and then of 1, as a date or a tiny offset needs.
+    """
+    best, least = np.full_like(middle, np.nan), np.full(middle.shape, np.inf)
+    is_settled = np.zeros(middle.shape, bool)
+    for scale in dict.fromkeys([size or 1.0, 1.0]):
+        earlier = None
+        for step in (
+            scale * share
+            for share in (_STEPS if rounding.max(initial=0) < 1e-10 else (1e-1, 1e-2, *_STEPS))
+        ):
+            up, down = along(step), along(-step)
+            if up is None and down is None:
+                earlier = None
+                continue
+            is_central = up is not None and down is not None
+            up, down = (middle if each is None else each for each in (up, down))
+            slope = np.where(up == down, 0, (up - down) / (step * (1 + is_central)))
+            if earlier is not None:
+                error = (
+                    abs(slope - earlier) + rounding * np.nan_to_num(abs(middle), posinf=0) / step
+                )
+                is_flat = (up == down) & (slope == earlier)
+                # Two steps that both leap over a narrow feature agree, but tell nothing.
+                error = np.where(is_flat & (up != middle), np.finfo(float).max, error)
+                is_better = ~is_settled & (error < least)
+                refined = slope + (slope - earlier) / (99 if is_central else 9)
+                best, least = np.where(is_better, refined, best), np.where(is_better, error, least)
+                is_settled |= (error <= _AGREEMENT * abs(slope)) & (slope != 0)
+                is_settled |= is_flat & (up == middle) & (scale >= 1e-3)
+                if is_settled.all():
+                    return best
+            earlier = slope
+    return best
+
+
+def _jacobians(function: HostFunction, moved: Sequence[int], inputs: list[Array]) -> list[Array]:
+    """For each inexact result, and within that for each moved input, all their derivatives."""
+    results = [each for each in function(inputs) if leaves.has_inexact_dtype(each)]
+    rounding = np.concatenate([np.full(each.size, leaves.epsilon(each.dtype)) for each in results])
+
+    def joined(arrays: list[Array]) -> Array:
+        return np.concatenate(
+            [_widened(each).ravel() for each in arrays if leaves.has_inexact_dtype(each)]
+        )
+
+    def along(at: int, index: int, step: float) -> Array | None:
+        other = inputs[at].copy()
+        other.flat[index] += step
+        with contextlib.suppress(Exception):  # At the edge of what is valid, one side must do.
+            return joined(function([*inputs[:at], other, *inputs[at + 1 :]]))
+        return None
+
+    middle, columns = joined(results), []
+    with np.errstate(all="ignore"):
+        for at in moved:
+            sizes = enumerate(abs(inputs[at]).flat)
+            slopes = [
+                _slopes(functools.partial(along, at, n), middle, size, rounding)
+                for n, size in sizes
+            ]
+            columns.append(np.reshape(slopes, (len(slopes), middle.size)).T)
+    ends = np.cumsum([each.size for each in results])
+    blocks = [
+        (result, column[end - result.size : end].reshape(result.shape + inputs[at].shape))
+        for result, end in zip(results, ends, strict=True)
+        for at, column in zip(moved, columns, strict=True)
+    ]
+    return [block if np.iscomplexobj(result) else block.real for result, block in blocks]
+
+
+def traceable(function: HostFunction, input_size: int, types: Sequence[Any]) -> Callable[..., Any]:
+    """The function, for any transform. Its inputs are real, and its results have these types."""
+
+    def callback(*operands: Any) -> list[Array]:
+        results = function(list(map(_widened, operands)))
+        with np.errstate(over="ignore"):
+            return [
+                np.asarray(result, each.dtype) for result, each in zip(results, types, strict=True)
+            ]
+
+    @jax.custom_jvp
+    def call(*operands: Any) -> Any:
+        return jax.pure_callback(callback, list(types), *operands, vmap_method="sequential")
+
+    @functools.cache
+    def jacobians(moved: tuple[int, ...], shapes: tuple[Any, ...]) -> Callable[..., Any]:
+        inexact = filter(leaves.has_inexact_dtype, types)
+        blocks = [
+            jax.ShapeDtypeStruct(each.shape + shape, each.dtype)
+            for each in inexact
+            for shape in shapes
+        ]
+        return traceable(functools.partial(_jacobians, function, moved), input_size, blocks)
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        moved = {
+            at: tangent
+            for at, tangent in enumerate(tangents)
+            if type(tangent) is not SymbolicZero and tangent.dtype != jax.dtypes.float0
+        }
+        has_slopes = bool(moved) and any(map(leaves.has_inexact_dtype, types))
+        shapes = tuple(jnp.shape(primals[at]) for at in moved)
+        blocks = iter(jacobians(tuple(moved), shapes)(*primals) if has_slopes else ())
+        changes = [
+            sum(
+                (
+                    jnp.tensordot(next(blocks), t, jnp.ndim(t), precision="highest").astype(
+                        each.dtype
+                    )
+                    for t in moved.values()
+                ),
+                jnp.zeros(each.shape, each.dtype),
+            )
+            if leaves.has_inexact_dtype(each)
+            else np.zeros(each.shape, jax.dtypes.float0)
+            for each in types
+        ]
+        return call(*primals), changes
+
+    # Knowing which inputs are fixed saves runs, but `sum_parts` does not merge such a rule.
+    call.defjvp(rule, symbolic_zeros=input_size > _FEW_NUMBERS)
+    return call

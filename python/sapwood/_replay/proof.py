@@ -1,0 +1,307 @@
+"""Holds each instance against a replay, before a flatten drops its derived attributes.
+
+The backend remembers the values that have been proven, and asks again only when they change. So an
+assignment is noticed, and an instance that is as it was costs a digest.
+"""
+
+import collections
+import contextlib
+import itertools
+import operator
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from sapwood import _compat
+from sapwood._backend import core
+from sapwood._by_id import forget_with
+from sapwood._errors import first_line
+from sapwood._replay import batches, evaluating, keeping, recipes, running, sandbox
+from sapwood._replay.comparing import ABSENT, Comparison
+from sapwood._replay.refusals import Problem
+from sapwood._replay.replayer import Replayer
+from sapwood._replay.study import Recipe
+from sapwood._rules import classes, introspection, leaves
+from sapwood._rules.constructors import constructor_of
+from sapwood._rules.roles import ClassRules
+from sapwood._rules.wording import show
+
+_MOST_PROOFS_FOR_ONE_OBJECT = 1 << 16
+_DIGITS = 2 / 3
+
+_by_address: dict[int, tuple[object, collections.deque[Any]]] = {}
+"""For each object that proofs know only by its address, a weak reference and those proofs."""
+
+_rebuilt_under_trace: dict[int, tuple[object, dict[Any, int]]] = {}
+"""For each such instance, the id of each value that its derived attributes were made from or of."""
+
+_all_watches: list["Watch"] = []
+"""A watch lives for ever, since the native core knows it by its address."""
+
+
+class Watch:
+    """The attributes of one class that must stay as they were proven."""
+
+    def __init__(self, names: tuple[Any, ...]) -> None:
+        self.names = names
+
+    def prove(self, obj: Any, /) -> bool:
+        return prove(obj)
+
+
+def watch_for(rules: ClassRules, stored: Iterable[Any]) -> Watch | None:
+    """What to watch in an instance that stores these names. A rebuilt one needs no proof."""
+    findings, stored = classes.findings_of(rules.cls), tuple(stored)
+    derived = rules.derived.intersection(stored) - findings.caches
+    wanted = (derived and derived | findings.inputs) | {
+        n for n in findings.unfilled if rules.is_open(n)
+    }
+    if not (names := tuple(filter(wanted.__contains__, stored))):
+        return None
+    if names not in findings.watches:
+        _all_watches.append(findings.watches.setdefault(names, Watch(names)))
+    return findings.watches[names]  # type: ignore[no-any-return]
+
+
+def _forget_proofs(address: int) -> None:
+    for token in _by_address.pop(address, (None, ()))[1]:
+        core.forget_proof(token)
+
+
+def _note(watch: Watch, values: tuple[Any, ...]) -> None:
+    token, objects = core.note_proof(watch, values)
+    for each in objects:
+        if (address := id(each)) not in _by_address:
+            try:
+                weak = weakref.ref(each, lambda _, at=address, forget=_forget_proofs: forget(at))  # type: ignore[misc]
+            except TypeError:
+                continue
+            _by_address[address] = weak, collections.deque()
+        tokens = _by_address[address][1]
+        tokens.append(token)
+        if len(tokens) > _MOST_PROOFS_FOR_ONE_OBJECT:
+            core.forget_proof(tokens.popleft())
+
+
+def _note_instance(obj: object, rules: ClassRules) -> None:
+    stored = introspection.stored_attributes(obj)
+    if watch := watch_for(rules, stored):
+        _note(watch, tuple(map(stored.__getitem__, watch.names)))
+
+
+def note_rebuilt_under_trace(obj: object) -> None:
+    """Tracers cannot be compared, but such an instance got its derived values from us alone."""
+    if id(obj) not in _rebuilt_under_trace and type(obj).__weakrefoffset__:
+        _rebuilt_under_trace[id(obj)] = forget_with(obj, _rebuilt_under_trace), {}
+
+
+def vouch(obj: object, before: Mapping[Any, Any], new: Mapping[Any, Any], is_traced: bool) -> None:
+    """The instance has just been given these derived attributes, beside those that it had."""
+    rules, findings = classes.rules_for(obj), classes.findings_of(type(obj))
+    is_first = (rules.derived - findings.caches).isdisjoint(before)
+    if is_first and is_traced:
+        note_rebuilt_under_trace(obj)
+    if is_first and not is_traced:
+        _note_instance(obj, rules)
+    elif id(obj) in _rebuilt_under_trace:
+        inputs = {name: before[name] for name in findings.inputs if name in before and is_first}
+        _rebuilt_under_trace[id(obj)][1].update({n: id(v) for n, v in (inputs | dict(new)).items()})
+
+
+def _stale_under_trace(
+    obj: object, player: Replayer, inputs: Mapping[Any, Any], held: Mapping[Any, Any]
+) -> dict[Any, str]:
+    reason = "it was assigned under a transform, or an argument that it follows was"
+    if noted := _rebuilt_under_trace.get(id(obj)):
+        ids = noted[1]
+        is_moved = any(ids.get(name, id(value)) != id(value) for name, value in inputs.items())
+        return {
+            name: reason for name, value in held.items() if is_moved or ids.get(name) != id(value)
+        }
+    # The constructor has run under the transform, so a tracer must have led to a tracer.
+    abstract = {name for name, value in inputs.items() if not _compat.is_concrete(value)}
+    stale = [
+        n
+        for n, v in held.items()
+        if leaves.is_inexact(v)
+        and not running.is_tracer(v)
+        and abstract & player.recipe.follows.get(n, set())
+    ]
+    if not running.holds(inputs, running.is_tracer):
+        with _compat.outside_any_trace():
+            made = player.run(inputs).made
+        stale += [
+            n
+            for n, v in held.items()
+            if running.is_tracer(v) and not isinstance(made.get(n), jax.Array)
+        ]
+    # There is no telling whether an optional argument was given, and keeping it is right either way.
+    return dict.fromkeys(
+        [*stale, *classes.findings_of(player.cls).optional.intersection(held)], reason
+    )
+
+
+def _stale(
+    obj: object, player: Replayer, inputs: Mapping[Any, Any], held: Mapping[Any, Any]
+) -> dict[Any, str]:
+    """Each derived attribute that a replay does not make again, with how it differs."""
+    with _compat.outside_any_trace():
+        outcome = player.run(inputs)
+    dtypes = [
+        x.dtype
+        for x in running.items_in(dict(inputs)).values()
+        if hasattr(x, "dtype") and leaves.is_inexact(x)
+    ]
+    epsilon = max(map(leaves.epsilon, dtypes), default=0.0)
+
+    def differing(scratch: object, made: Mapping[Any, Any]) -> list[Any]:
+        agrees = Comparison((obj, scratch), _DIGITS, epsilon).agrees
+        return [
+            n
+            for n in held
+            if not agrees(
+                held[n],
+                made.get(n, ABSENT),
+                player.recipe.noise.get(n, ()) if n not in player.recipe.random else (),
+            )
+        ]
+
+    names = list(held) if outcome.error else differing(outcome.scratch, outcome.made)
+    if not names:
+        return {}
+    with contextlib.suppress(Exception):  # It may be a batch, whose attributes have been read.
+        items = running.items_in(dict(inputs))
+        if batches.leading_shapes(player, inputs, items, names[0]) and not differing(
+            *evaluating.for_all(player, inputs, items, names[0])
+        ):
+            return {ABSENT: ""}
+    if outcome.error:
+        return dict.fromkeys(
+            names, f"its constructor fails on the stored arguments ({first_line(outcome.error)})"
+        )
+    made = {n: show(outcome.made[n]) if n in outcome.made else "none" for n in names}
+    return {
+        n: f"{n} is {show(held[n])}, but its arguments give {made[n] if made[n] != show(held[n]) else 'another value'}"
+        for n in names
+    }
+
+
+def prove(obj: object, rules: ClassRules | None = None, is_strict: bool = False) -> bool:
+    """Accept the instance or raise. False means that it, or its class's rules, have changed.
+
+    What `derived=` names is computed anew whatever it holds, so it is compared only with
+    `is_strict`, or if the replay relies on defaults. `rules` are as for `recipe_for`.
+    """
+    if id(obj) in running.under_construction:
+        return True
+    cls, findings = type(obj), classes.findings_of(type(obj))
+    version = findings.version
+    recipe = recipes.settle(obj, rules)
+    if findings.version != version:
+        return False
+    own_rules = (rules or classes.rules_of(cls)).for_instance(obj)
+    stored = introspection.stored_attributes(obj)
+    derived = {
+        n: v for n, v in stored.items() if n in own_rules.derived and n not in findings.caches
+    }
+    if not derived or not recipe.can_run:
+        _note_instance(obj, own_rules)
+        return True
+    held = {
+        n: v
+        for n, v in derived.items()
+        if n in own_rules.learnt or is_strict or findings.drops_arguments
+    }
+    inputs = recipes.inputs_of(obj, own_rules, recipe)
+    items, player = running.items_in(inputs), Replayer(cls, recipe, own_rules.derived)
+    is_traced = any(map(running.is_tracer, items.values())) or running.holds(
+        derived, running.is_tracer
+    )
+    stale = (_stale_under_trace if is_traced else _stale)(obj, player, inputs, held) if held else {}
+    is_batch = stale.pop(ABSENT, None) is not None
+    if stale:
+        _keep_or_refuse(obj, own_rules, stale)
+        return False
+    keeping.forget(obj)
+    if (
+        not is_batch
+        and id(obj) not in _rebuilt_under_trace
+        and findings.add_ranks(batches.ranks_in(items))
+    ):
+        findings.recipes.clear()  # An array may move what a lone number did not, such as its spread.
+        return False
+    if not is_traced:
+        _note_instance(obj, own_rules)
+    return True
+
+
+def prove_strictly(obj: object) -> None:
+    """This is for a model that is about to be fitted. It trusts no digest, and no fitting library."""
+    recipes.settle(obj, is_to_change=True)
+    while not prove(obj, is_strict=True):
+        pass
+
+
+def _keep_or_refuse(obj: object, rules: ClassRules, stale: Mapping[Any, str]) -> None:
+    cls, stored = type(obj), introspection.stored_attributes(obj)
+    kept = classes.findings_of(cls).optional.intersection(stale)
+    if not kept and (keeping.was_stored(obj) or recipes.is_built_per_sample(cls)):
+        kept = rules.learnt.intersection(stored)
+    if not (kept := kept & rules.learnt) or not cls.__dictoffset__:
+        reason = next(iter(stale.values()))
+        advice = "To change an argument, use sapwood.update or the constructor, and no assignment"
+        raise Problem({name: stored[name] for name in stale}, f"{reason}. {advice}").error(cls)
+    keeping.keep(obj, kept)
+
+
+def prove_alike(instances: Sequence[Any], rules: ClassRules) -> list[Any]:
+    """Prove instances that hold only atoms, of the same names and types as the first, which is proven.
+
+    This is `prove` without its lookups. The result has those that need `prove` after all.
+    """
+    first = instances[0]
+    recipe: Recipe = recipes.recipe_for(first, rules)
+    rules = rules.for_instance(first)
+    cls: Any = type(first)
+    watch = watch_for(rules, vars(first))
+    homes, constructor = recipe.arguments.homes, constructor_of(cls)
+    names = [name for name in vars(first) if name in rules.derived]
+    if not (watch and names):
+        return []
+    whole = {
+        slot.parameter: home.attribute
+        for slot, home in homes.items()
+        if slot.index is None and home.key is ABSENT and home.attribute not in names
+    }
+    if len(whole) < len(homes) or recipe.arguments.made_up or not whole or not recipe.can_run:
+        return list(instances[1:])
+    args, kwargs = constructor.arguments(whole)
+    ordinary = (
+        n for n, each in constructor.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD
+    )
+    args += [kwargs.pop(name) for name in list(itertools.takewhile(kwargs.__contains__, ordinary))]
+    if kwargs or not all(name in vars(first) for name in args):
+        return list(instances[1:])
+    get_args, get_derived, get_watched = (_getter(each) for each in (args, names, watch.names))
+    init, new, note, others = cls.__init__, object.__new__, core.note_proof, []
+    remaining = iter(instances)
+
+    def prove_remaining() -> None:
+        for obj in remaining:
+            others.append(obj)
+            stored, scratch = obj.__dict__, new(cls)
+            init(scratch, *get_args(stored))
+            if get_derived(scratch.__dict__) == get_derived(stored):
+                note(watch, get_watched(stored))
+                others.pop()
+
+    with sandbox.KeptRandomState(), _compat.outside_any_trace():
+        running.attempt(prove_remaining)
+    return [*others, *remaining]
+
+
+def _getter(names: Sequence[Any]) -> Any:
+    """This is like `itemgetter`, but its result is a tuple even for one name."""
+    return operator.itemgetter(*names) if names[1:] else lambda stored: (stored[names[0]],)

@@ -1,0 +1,210 @@
+"""Makes one replay, and the copies and moved numbers that a replay is given."""
+
+import collections
+import contextlib
+import copy
+import itertools
+import random
+import traceback
+import types
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from sapwood import _compat
+from sapwood._replay import sandbox
+from sapwood._rules import classes, contents, introspection, leaves, libraries, meanings
+from sapwood._rules.constructors import constructor_of
+from sapwood._rules.roles import TRACED_NAMES, ClassRules
+
+Path = tuple[Any, ...]
+Change = Callable[[Any, Path], Any]
+
+MOST_LINES = 200_000
+"""A run with far-fetched arguments is stopped after this many lines."""
+
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_MUTABLE = (set, bytearray, collections.deque, types.SimpleNamespace, list, dict)
+_SHARES = (1.0, 0.31, 0.77, 0.17, 0.59, 0.43, 0.89)
+
+under_construction: set[int] = set()
+"""These are the ids of scratch instances. What one of them lacks, it has not yet been given."""
+
+
+def mapped(
+    value: Any,
+    change: Change,
+    copies: dict[int, Any] | None = None,
+    opens_parts: bool = True,
+    path: Path = (),
+) -> Any:
+    """A copy of the containers, parts and nodes in a value, with `change` applied to all the rest.
+
+    Like a rebuild, this leaves out derived attributes. `copies` gains each copy, by the original's
+    id, so what is shared stays shared.
+    """
+    if leaves.is_plain_data(value):
+        return change(value, path)
+    copies = {} if copies is None else copies
+    if id(value) in copies:
+        return copies[id(value)]
+
+    def below(key: Any, item: Any) -> Any:
+        return mapped(item, change, copies, opens_parts, (*path, key))
+
+    if contents.is_plain_tuple(value):
+        new = copies[id(value)] = tuple.__new__(
+            type(value), itertools.starmap(below, enumerate(value))
+        )
+    elif contents.is_container(value):
+        new = copies[id(value)] = value.copy()
+        for key, item in list(enumerate(value) if type(value) is list else value.items()):
+            new[key] = below(key, item)
+    elif not opens_parts:
+        new = change(value, path)
+    elif type(value) in classes.registered:
+        new, rules = object.__new__(type(value)), classes.rules_for(value)
+        copies[id(value)], children = new, rules.possible_children(value)
+        for name, item in introspection.stored_attributes(value).items():
+            if name not in rules.derived:
+                introspection.store(new, name, below(name, item) if name in children else item)
+    elif _compat.is_node(value):
+        children, treedef = jax.tree.flatten(value, is_leaf=lambda each: each is not value)
+        new = treedef.unflatten(list(itertools.starmap(below, enumerate(children))))
+    elif classes.is_part(value):
+        new = copies[id(value)] = object.__new__(type(value))
+        for name, item in introspection.stored_attributes(value).items():
+            introspection.store(new, name, below(name, item))
+    else:
+        new = change(value, path)
+    return new
+
+
+def items_in(value: Any) -> dict[Path, Any]:
+    """All that `mapped` would change, by its path."""
+    found: dict[Path, Any] = {}
+    mapped(value, lambda item, path: found.setdefault(path, item))
+    return found
+
+
+def with_items(value: Any, items: Mapping[Path, Any]) -> Any:
+    return mapped(value, lambda item, path: items.get(path, item))
+
+
+def holds(value: Any, is_wanted: Callable[[Any], bool]) -> bool:
+    return any(map(is_wanted, items_in(value).values()))
+
+
+def holds_placeholders(obj: object, rules: ClassRules) -> bool:
+    """Whether a leaf of the instance is no data, as the axes of a `vmap` are."""
+    stored = introspection.stored_attributes(obj)
+    names = stored.keys() if rules.traces_all else stored.get(TRACED_NAMES, ())
+    held = (x for name in names for x in contents.innermost_items(stored.get(name)))
+    return any(type(x) in (object, jax.ShapeDtypeStruct) for x in held)
+
+
+def is_tracer(value: object) -> bool:
+    return isinstance(value, _compat.Tracer)
+
+
+def is_empty(value: object) -> bool:
+    """Whether the value is None or an empty container, which is how a cache starts."""
+    return value is None or ((contents.is_container(value) or type(value) is set) and not value)
+
+
+def own_copy(value: Any, _: Path = ()) -> Any:
+    """The value, or a copy if a constructor could edit it."""
+    if type(value) in leaves.ATOMS:
+        return value
+    if isinstance(value, GENERATORS):
+        return copy.deepcopy(value)
+    is_table = libraries.is_general(type(value)) and hasattr(type(value), "__setitem__")
+    if isinstance(value, np.ndarray):
+        return value.copy(order="K")
+    if isinstance(value, _MUTABLE) or (is_table and hasattr(type(value), "copy")):
+        return value.copy() if is_table else copy.copy(value)
+    return value
+
+
+def mover(size: float, moves_ints: bool = False) -> Change:
+    """A change that takes a share of up to `size` from each float, and another from the next.
+
+    The shares differ, so that no ratio or difference stays as it was. A zero becomes the share.
+    """
+    shares = itertools.cycle(_SHARES)
+
+    def move(value: Any, _: Path = ()) -> Any:
+        if moves_ints and type(value) is int:
+            value = float(value)
+        if not leaves.is_inexact(value):
+            is_whole = leaves.is_array(value) and getattr(value.dtype, "kind", "") in "biu"
+            return value ^ (np.arange(value.size) == 0).reshape(value.shape) if is_whole else value
+        share = size * next(shares)
+        if not np.ndim(value):
+            return (
+                value * (1 - share) if value != 0 or meanings.meaning_of(value) else value + share
+            )
+        each = share * np.resize(_SHARES, value.shape)
+        if value.ndim == 2 and value.shape[0] == value.shape[1]:  # A covariance stays symmetric.
+            each = (each + each.T) / 2
+        if meanings.meaning_of(value) or np.any(value):
+            return (
+                np.multiply(value, (1 - each).astype(value.dtype))
+                if isinstance(value, np.ndarray)
+                else value * (1 - each).astype(value.dtype)
+            )
+        return value + each.astype(value.dtype)
+
+    return move
+
+
+class Run(NamedTuple):
+    """One replay. If it failed, `made` has what was stored until then."""
+
+    scratch: Any
+    made: dict[Any, Any]
+    given: dict[str, Any]  # These are the copies that the constructor got.
+    error: BaseException | None
+
+
+def attempt(action: Callable[[], object], is_far_fetched: bool = False) -> BaseException | None:
+    """Run users' code in the sandbox, and return what it raises."""
+    limit = sandbox.at_most(MOST_LINES) if is_far_fetched else contextlib.nullcontext()
+    with sandbox.sealed:
+        try:
+            with limit:
+                action()
+        except (Exception, SystemExit, sandbox.Stopped) as error:
+            return sandbox.Stopped(deed) if (deed := sandbox.take_deed()) else error
+        return sandbox.Stopped(deed) if (deed := sandbox.take_deed()) else None
+
+
+def run(
+    cls: Any, values: Mapping[str, Any], copies_parts: bool = True, is_far_fetched: bool = False
+) -> Run:
+    """Call the constructor with a copy of each parameter's value. The random state is not kept."""
+    given = dict(values)
+    if not leaves.ATOMS.issuperset(map(type, given.values())):
+        given = mapped(given, own_copy, None, copies_parts)
+    args, kwargs = constructor_of(cls).arguments(given)
+    scratch = object.__new__(cls)
+    under_construction.add(id(scratch))
+    try:
+        error = attempt(lambda: cls.__init__(scratch, *args, **kwargs), is_far_fetched)
+    finally:
+        under_construction.discard(id(scratch))
+    return Run(scratch, introspection.stored_attributes(scratch), given, error)
+
+
+def failing_line(cls: type, error: BaseException) -> str:
+    """The innermost line of the class's own code through which the error passed."""
+    files = {method.__code__.co_filename for _, method in introspection.methods_of(cls)}
+    steps = list(traceback.walk_tb(error.__traceback__))
+    own = [step for step in steps if step[0].f_code.co_filename in files] or steps
+    places = traceback.StackSummary.extract(iter(own[-1:]))
+    return "".join(
+        f"{place.filename}, line {place.lineno}" + (f": {place.line}" if place.line else "")
+        for place in places
+    )
