@@ -41,6 +41,10 @@ def default_of(field: Any) -> Any:
     return field.default if is_given(field.default) else field.default_factory()
 
 
+def _codes_of(cls: type) -> set[types.CodeType]:
+    return {method.__code__ for _, method in introspection.methods_of(cls)}
+
+
 def _is_being_built(obj: object) -> bool:
     """Whether the instance's own constructor is asking, as with `hasattr`, for what it has yet to set."""
     frame: types.FrameType | None = sys._getframe(3)
@@ -48,11 +52,8 @@ def _is_being_built(obj: object) -> bool:
         if frame is None:
             break
         code = frame.f_code
-        if (
-            code.co_name in _BUILDERS
-            and code.co_argcount
-            and frame.f_locals.get(code.co_varnames[0]) is obj
-        ):
+        is_builder = code.co_name in _BUILDERS and code in _codes_of(type(obj))
+        if is_builder and frame.f_locals.get(code.co_varnames[0]) is obj:
             return True
         frame = frame.f_back
     return False
@@ -154,7 +155,7 @@ class _WatchAssignments(WrappedMethod):
 
 def _is_building(obj: object, name: str) -> bool:
     """Whether the class's own code is running, or an unpickler is filling an empty slot."""
-    codes = {method.__code__ for _, method in introspection.methods_of(type(obj))}
+    codes = _codes_of(type(obj))
     frame: types.FrameType | None = sys._getframe(2)
     while frame is not None and frame.f_code not in codes:
         frame = frame.f_back

@@ -39,7 +39,9 @@ def options_by_class(requests: list[Request], seen: _Seen) -> dict[type, dict[st
         for cls in _targets(request, seen):
             earlier = classes.registered[cls].own_options if cls in classes.registered else {}
             other = (earlier | options[cls]).get(request.name, request.option)
-            if other != request.option:
+            # A refusal of what derived= names is settled by naming it again.
+            is_mended = other == "derived" and request.name not in options[cls]
+            if other != request.option and not is_mended:
                 raise OptionError(
                     f"{cls.__name__}.{request.name} is named in both {other}= and "
                     f"{request.option}=. Registration is permanent: keep one, and restart "

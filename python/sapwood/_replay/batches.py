@@ -19,7 +19,7 @@ from sapwood._replay import arguments, replayer, running, sandbox
 from sapwood._replay.comparing import ABSENT, Comparison
 from sapwood._replay.replayer import Replayer, numbers_in
 from sapwood._replay.running import Path
-from sapwood._rules import classes, leaves
+from sapwood._rules import classes, introspection, leaves
 from sapwood._steps import attribute
 
 Derive = Callable[[Mapping[Any, Any]], tuple[Any, dict[Any, Any]]]
@@ -184,18 +184,30 @@ def under_vmap(
     name: Any,
 ) -> tuple[Any, dict[Any, Any]]:
     batch, columns = _flattened(player.cls, inputs, shapes, jnp)
-    derived = []
+    forms: dict[Any, Any] = {}
+    scratches = []
 
     def one_sample(row: list[Any]) -> dict[Any, Any]:
-        derived.append(
-            derive(running.with_items(dict(inputs), dict(zip(shapes, row, strict=True))))
+        scratch, made = derive(
+            running.with_items(dict(inputs), dict(zip(shapes, row, strict=True)))
         )
-        made = derived[0][1].items()
-        return {n: list(numbers_in(v).values()) for n, v in made if replayer.is_all_numbers(v)}
+        numbers = {n: numbers_in(v) for n, v in made.items() if replayer.is_all_numbers(v)}
+        # Only the numbers may leave `vmap`, so all else is kept without its tracers.
+        for each, value in made.items():
+            blank = (
+                running.with_items(value, dict.fromkeys(numbers[each], 0.0))
+                if each in numbers
+                else value
+            )
+            forms[each] = blank if each in numbers or each not in player.recipe.moving else ABSENT
+        for each in introspection.stored_attributes(scratch):
+            introspection.remove(scratch, each)
+        scratches.append(scratch)
+        return {each: list(found.values()) for each, found in numbers.items()}
 
     results = jax.vmap(one_sample)(columns)
-    [(scratch, made)] = derived
-    stacked = {n: v for n, v in made.items() if n not in results and n not in player.recipe.moving}
+    [scratch], made = scratches, forms
+    stacked = {each: form for each, form in forms.items() if form is not ABSENT}
     for each, arrays in results.items():
         shaped = (x.reshape(batch + x.shape[1:]) for x in arrays)
         stacked[each] = running.with_items(

@@ -73,8 +73,8 @@ def _calls(method: types.FunctionType, value: Any) -> Iterator[tuple[Any, ...]]:
     code = method.__code__
     count = code.co_argcount - 1 - len(method.__defaults__ or ())
     keys = list(value)[:1] if isinstance(value, dict) else []
-    grids = (np.linspace(0.3, 0.9, 3**rank).reshape((3,) * rank) for rank in (1, 2, 3))
-    options = [0.61, *grids, 3, (3, 3), *keys]
+    grids = (np.linspace(0.3, 0.9, 3**rank).reshape((3,) * rank) for rank in (1, 2, 3, 4))
+    options = [0.61, *grids, 3, (3, 3), (3, 3, 3), (3, 3, 3, 3), *keys]
     alike = ((option,) * count for option in options)
     mixed = itertools.product(options, repeat=count) if count > 1 else ()
     is_possible = count >= 0 and not code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE)
@@ -108,7 +108,7 @@ def _trials(cls: type, blank: Mapping[Any, Any], name: Any, value: Any) -> Itera
             if name not in filled or running.is_empty(filled[name]):
                 continue
             with sandbox.other_draws(constructor_of(cls).scopes):
-                again = _after(cls, blank, method, args) or first
+                again = _after(cls, running.mapped(dict(blank), running.with_other_draws), method, args) or first
             moved = _after(cls, running.mapped(dict(blank), move), method, args)
             spoilt = running.mapped(filled[name], move)
             reused = _after(cls, first | {name: spoilt}, method, args) or first
@@ -147,8 +147,8 @@ def sort_filled(
     """`filled` has the attributes in question, each with the value that it starts with."""
     if not traced - filled.keys():
         return Sorted(set(), [])  # There is nothing that one of them could fail to follow.
-    private = {n: v for n, v in made.items() if str(n).startswith("_") and n not in traced}
-    blank = {n: v for n, v in (dict(held) | private | dict(filled)).items() if v is not ABSENT}
+    flags = {name: value for name, value in made.items() if name not in traced}
+    blank = {n: v for n, v in (dict(held) | flags | dict(filled)).items() if v is not ABSENT}
     trials = {name: list(_trials(cls, blank, name, held[name])) for name in filled}
     makes_weights = any(t.verdict is _Verdict.DRAWN for each in trials.values() for t in each)
     caches: set[Any] = set()
@@ -172,7 +172,7 @@ def sort_filled(
                         n
                         for each in cached
                         for n in each.filled
-                        if str(n).startswith("_") and n not in traced - filled.keys()
+                        if (str(n).startswith("_") or type(each.filled[n]) is bool) and n not in traced - filled.keys()
                     ),
                 }
             elif is_private or not makes_weights:

@@ -80,7 +80,7 @@ class Comparison:
 
     def _numbers(self, first: Any, second: Any) -> Kind | None:
         if is_tracer(first) or is_tracer(second):
-            return None  # There is no telling.
+            return None if np.shape(first) == np.shape(second) else Kind.FORM  # No more is known.
         one, other = _as_array(first), _as_array(second)
         if one is None or other is None or one.shape != other.shape:
             return Kind.FORM

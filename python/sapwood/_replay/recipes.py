@@ -60,7 +60,10 @@ def _signature(obj: object, rules: ClassRules, kept: Mapping[Any, Any]) -> dict[
             signature[name] = _TRACED
         else:
             is_atom = type(value) in leaves.ATOMS
-            signature[name] = type(value), hash(value if is_atom else static_keys.key_if_any(value))
+            signature[name] = (
+                id(type(value)),
+                hash(value if is_atom else static_keys.key_if_any(value)),
+            )
     return signature
 
 
@@ -161,7 +164,9 @@ def _is_shared(recipe: Recipe, cls: type, kept: Mapping[Any, Any]) -> bool:
 
 
 def _shape_of(signature: Mapping[Any, Any]) -> tuple[Any, ...]:
-    return "shape", *((name, each if each is _TRACED else each[0]) for name, each in signature.items())
+    return "shape", *(
+        (name, each if each is _TRACED else each[0]) for name, each in signature.items()
+    )
 
 
 def recipe_for(obj: object, rules: ClassRules | None = None, is_real: bool = True) -> Recipe:

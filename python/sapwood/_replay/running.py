@@ -160,6 +160,18 @@ def mover(size: float, moves_ints: bool = False) -> Change:
     return move
 
 
+def with_other_draws(value: Any, _: Path) -> Any:
+    """A generator or a key that gives other numbers. Any other value stays as it is."""
+    if isinstance(value, GENERATORS):
+        value = own_copy(value)
+        value.random()
+    elif isinstance(value, jax.Array) and jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.split(value)[0] if not value.ndim else value[::-1]
+    elif leaves.is_array(value) and value.dtype == np.uint32 and value.shape == (2,):
+        value = value + np.uint32(1)  # `PRNGKey` makes these.
+    return value
+
+
 class Run(NamedTuple):
     """One replay. If it failed, `made` has what was stored until then."""
 
@@ -188,11 +200,15 @@ def run(
     given = dict(values)
     if not leaves.ATOMS.issuperset(map(type, given.values())):
         given = mapped(given, own_copy, None, copies_parts)
-    args, kwargs = constructor_of(cls).arguments(given)
     scratch = object.__new__(cls)
+
+    def construct() -> None:
+        args, kwargs = constructor_of(cls).arguments(given)
+        cls.__init__(scratch, *args, **kwargs)
+
     under_construction.add(id(scratch))
     try:
-        error = attempt(lambda: cls.__init__(scratch, *args, **kwargs), is_far_fetched)
+        error = attempt(construct, is_far_fetched)
     finally:
         under_construction.discard(id(scratch))
     return Run(scratch, introspection.stored_attributes(scratch), given, error)

@@ -16,7 +16,7 @@ from sapwood._replay.arguments import Arguments, Home, Search, Slot
 from sapwood._replay.comparing import ABSENT, Comparison, Kind
 from sapwood._replay.refusals import Problem
 from sapwood._replay.running import Path, Run
-from sapwood._rules import contents, introspection, leaves
+from sapwood._rules import classes, contents, introspection, leaves
 from sapwood._rules.constructors import constructor_of, literals_in
 from sapwood._rules.roles import ClassRules
 
@@ -101,39 +101,24 @@ def only_stores(cls: type, kept: Mapping[Any, Any], traced: set[Any]) -> Recipe 
         named = Arguments(arguments.by_name(cls, kept), {})
         without = arguments.try_run(cls, named.values(marks))
         is_plain = not without.error and len(without.made) == len(named.homes)
-    is_optional = any(
-        kept[name] is not None and _defaults_to_none(cls, slot) for slot, (name, _) in homes.items()
-    )
-    if is_plain and is_optional:  # One of these might be filled in from the others.
-        left_out = {
-            n: v for n, v in given.values(marks).items() if not _defaults_to_none(cls, Slot(n))
-        }
-        without = arguments.try_run(cls, left_out)
+    defaults = {slot.parameter: _default_of(cls, slot) for slot in homes}
+    if is_plain and any(each is not ABSENT for each in defaults.values()):
+        # An argument that is left out might be filled in from the others.
+        required = {n: v for n, v in given.values(marks).items() if defaults[n] is ABSENT}
+        without = arguments.try_run(cls, required)
         is_plain = not without.error and all(
-            value is None
-            or any(value is each for each in without.given.values())
-            and homes.get(Slot(name))
-            and name in left_out
-            for name, value in without.made.items()
+            without.made.get(name) is without.given.get(slot.parameter, defaults[slot.parameter])
+            for slot, (name, _) in homes.items()
         )
     return Recipe(given) if is_plain and not outcome.error else None
 
 
-def _defaults_to_none(cls: type, slot: Slot) -> bool:
+def _default_of(cls: type, slot: Slot) -> Any:
     constructor = constructor_of(cls)
     parameter = (constructor.inherited | constructor.parameters).get(slot.parameter)
-    return parameter is not None and parameter.default is None
-
-
-def _with_other_draws(value: Any, _: Path) -> Any:
-    if isinstance(value, running.GENERATORS):
-        value = running.own_copy(value)
-        value.random()
-    elif isinstance(value, jax.Array) and jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
-        value = jax.random.split(value)[0] if not value.ndim else value[::-1]
-    elif leaves.is_array(value) and value.dtype == np.uint32 and value.shape == (2,):
-        value = value + np.uint32(1)  # `PRNGKey` makes these.
-    return value
+    return (
+        ABSENT if parameter is None or parameter.default is parameter.empty else parameter.default
+    )
 
 
 def _is_plainly_numbers(value: Any) -> bool:
@@ -153,9 +138,9 @@ class Study:
             kept,
             traced,
         )
-        if hasattr(
-            self.cls, "__del__"
-        ):  # A scratch instance's finalizer could free what is shared.
+        self.made: dict[Any, Any] = {}
+        # A scratch instance's finalizer could free what it shares with the real one.
+        if hasattr(self.cls, "__del__"):
             self.recipe = Recipe(Arguments({}, {}), can_run=False)
             self._cannot_run(sandbox.Stopped("makes an object with a __del__"))
             return
@@ -165,6 +150,7 @@ class Study:
             self._cannot_run(search.base.error)
             return
         self.base, recipe.edits_parts = search.base, search.edits_parts
+        self.made = self.base.made
         self.homes = set(search.arguments.attributes)
         self.reshaped: set[Any] = set()
         self.stand_ins: set[Any] = set()
@@ -182,7 +168,15 @@ class Study:
         ]
         if names:  # The first reason is given, but the fix must settle them all.
             first = self.recipe.problem or Problem({}, reason, is_cache)
-            values = {**first.values, **{name: self.held.get(name, 0.0) for name in names}}
+            values = {
+                **first.values,
+                **{
+                    name: (self.made | self.held).get(name)
+                    if name not in self.made or type(self.held.get(name)) is not int
+                    else self.made[name]
+                    for name in names
+                },
+            }
             self.recipe.problem = first._replace(values=values)
 
     def _cannot_run(self, error: BaseException) -> None:
@@ -212,9 +206,9 @@ class Study:
 
     def _find_noise(self) -> None:
         """Find what is drawn at random, is a serial number, or leads back to the instance."""
-        values = running.mapped(self.search.values, _with_other_draws)
+        values = running.mapped(self.search.values, running.with_other_draws)
         with sandbox.other_draws(constructor_of(self.cls).scopes):
-            again = running.run(self.cls, values)
+            again = arguments.try_run(self.cls, values)
         again = arguments.try_run(self.cls, self.search.values) if again.error else again
         noise = self.recipe.noise = self._differences(self.base, again)
         kinds = {name: set(places.values()) for name, places in noise.items()}
@@ -274,6 +268,7 @@ class Study:
     def _move_dropped(self) -> Iterator[tuple[Slot, set[Any]]]:
         """For each number that is not stored, the attributes that it moves."""
         search, mismatches = self.search, self._mismatches(self.base)
+        left_out = classes.findings_of(self.cls).optional - self.kept.keys()
         split = {slot.parameter for slot in search.homes if slot.index is not None}
         for name in search.parameters:
             slot, value = Slot(name), search.value_of(Slot(name))
@@ -288,7 +283,7 @@ class Study:
                     (each, self._moved_by(each)) for each in items if each not in search.homes
                 )
             elif moved := self._moved_by(slot):
-                yield slot, moved
+                yield from [(slot, moved)] if moved.isdisjoint(left_out) else ()
             elif (
                 mismatches
                 and (value is None or type(value) is int)
@@ -296,7 +291,7 @@ class Study:
             ):
                 # The instance may have been given a float here.
                 runs = [search.run_with(slot, (value or 1) * share, True) for share in (0.61, 0.53)]
-                if not any(each.error for each in runs) and mismatches & (
+                if not any(each.error for each in runs) and (mismatches - left_out) & (
                     moved := self._changed(*runs) - self.homes
                 ):
                     yield slot, moved
@@ -436,33 +431,36 @@ class Study:
         for name in self.stand_ins:
             recipe.follows.pop(name, None)
 
+    def _is_filled_in(self, slot: Slot, name: Any) -> bool:
+        """Whether the attribute follows the other arguments, if this one is left out."""
+        values = {
+            each: value for each, value in self.search.values.items() if each != slot.parameter
+        }
+        without = arguments.try_run(self.cls, values)
+        if without.error or arguments.is_stored_as_given(
+            _default_of(self.cls, slot), without.made.get(name)
+        ):
+            return False
+        moved = arguments.try_run(self.cls, running.mapped(values, running.mover(arguments.NEAR)))
+        with sandbox.other_draws(constructor_of(self.cls).scopes):
+            again = arguments.try_run(self.cls, running.mapped(values, running.with_other_draws))
+        is_drawn = again.error or name in self._differences(without, again)
+        return not moved.error and not is_drawn and name in self._differences(without, moved)
+
     def _find_optional(self) -> None:
-        """An argument that was left as None may have been filled in from the others."""
+        """An argument that was left out may have been filled in from the others."""
         search, recipe = self.search, self.recipe
         if self.rules.derives_all or not self.cls.__dictoffset__:
             return
         for slot, (name, key) in search.homes.items():
-            if not (
-                _defaults_to_none(self.cls, slot)
+            has_default = _default_of(self.cls, slot) is not ABSENT and slot.index is None
+            may_be = (
+                has_default
                 and key is ABSENT
                 and name in self.traced
                 and self.rules.is_undecided(name)
-            ):
-                continue
-            values = {
-                each: value for each, value in search.values.items() if each != slot.parameter
-            }
-            runs = [
-                arguments.try_run(self.cls, each)
-                for each in (values, values, running.mapped(values, running.mover(arguments.NEAR)))
-            ]
-            with sandbox.other_draws(constructor_of(self.cls).scopes):
-                runs[1] = running.run(self.cls, running.mapped(values, _with_other_draws))
-            if (
-                not any(each.error for each in runs)
-                and name not in self._differences(*runs[:2])
-                and name in self._differences(runs[0], runs[2])
-            ):
+            )
+            if may_be and self._is_filled_in(slot, name):
                 recipe.optional.add(name)
                 recipe.idle = set()
         # Of two that are filled in from each other, neither can be left out.
@@ -484,7 +482,7 @@ class Study:
         recipe.floats |= {
             home.attribute
             for slot, home in search.homes.items()
-            if constructor.is_float(slot.parameter) and home.key is ABSENT
+            if constructor.is_float(slot.parameter)
         }
         takes_floats = any(
             _is_plainly_numbers(search.value_of(slot))

@@ -22,6 +22,7 @@ from sapwood._rules import leaves, static_keys
 from sapwood._steps import attribute
 
 _MOST_KEPT = 256
+_DIGITS = 0.4  # Tracers and real numbers must agree to this share of their digits.
 
 
 class Way(NamedTuple):
@@ -59,47 +60,44 @@ def _sample(player: Replayer, inputs: Mapping[Any, Any]) -> tuple[dict[Any, Any]
 def _try_tracers(player: Replayer, inputs: Mapping[Any, Any], paths: list[Path]) -> Way:
     """A constructor may also catch a tracer's error, or test a type, and take another branch."""
     sample, real = _sample(player, inputs)
-    expected, items, runs = player.derived(real), running.items_in(sample), []
+    expected, items, recipe = player.derived(real), running.items_in(sample), player.recipe
+    epsilon, obstacles = leaves.epsilon(jax.numpy.result_type(float)), []
 
     def traced(numbers: list[Any]) -> dict[Any, Any]:
-        runs.append(player.run(running.with_items(sample, dict(zip(paths, numbers, strict=True)))))
-        made = {} if runs[0].error else player.derived(runs[0])
-        return {
-            name: [x for x in running.items_in(value).values() if running.is_tracer(x)]
-            for name, value in made.items()
-        }
+        """For each attribute that is right as far as can be seen, its tracers and what they must be."""
+        outcome = player.run(running.with_items(sample, dict(zip(paths, numbers, strict=True))))
+        if error := outcome.error:
+            obstacles.append(f"{running.failing_line(player.cls, error)} ({first_line(error)})")
+            return {}
+        agrees, found = Comparison((real.scratch, outcome.scratch), _DIGITS, epsilon).agrees, {}
+        for name, made in player.derived(outcome).items():
+            tracers = {at: x for at, x in running.items_in(made).items() if running.is_tracer(x)}
+            # A value that may follow the numbers, and is no tracer, was decided without them.
+            is_guessed = (
+                name in recipe.moving
+                and leaves.is_plain_data(made)
+                and not tracers
+                and _has_inputs(player, name, paths)
+            )
+            if not is_guessed and agrees(
+                expected.get(name, ABSENT), made, recipe.noise.get(name, ())
+            ):
+                places[name], found[name] = list(tracers), list(tracers.values())
+        return found
 
+    places: dict[Any, list[Path]] = {}
     try:
         with np.errstate(over="ignore"):
             results = jax.jit(traced)([items[path] for path in paths])
     except Exception as error:
         return Way(frozenset(), first_line(error))
-    [outcome] = runs
-    if outcome.error:
-        return Way(
-            frozenset(),
-            f"{running.failing_line(player.cls, outcome.error)} ({first_line(outcome.error)})",
-        )
-    comparison = Comparison(
-        (real.scratch, outcome.scratch), 0.4, leaves.epsilon(jax.numpy.result_type(float))
+    agrees = Comparison(digits=_DIGITS, epsilon=epsilon).agrees
+    direct = frozenset(
+        name
+        for name, numbers in results.items()
+        if agrees(list(map(running.items_in(expected[name]).get, places[name])), numbers)
     )
-    direct = set()
-    for name, numbers in results.items():
-        made = outcome.made[name]
-        places = [at for at, x in running.items_in(made).items() if running.is_tracer(x)]
-        made = running.with_items(made, dict(zip(places, numbers, strict=True))) if places else made
-        # A setting that may follow the numbers, and is no tracer, has been decided without them.
-        is_guessed = (
-            name in player.recipe.moving
-            and not places
-            and leaves.is_plain_data(made)
-            and _has_inputs(player, name, paths)
-        )
-        if not is_guessed and comparison.agrees(
-            expected.get(name, ABSENT), made, player.recipe.noise.get(name, ())
-        ):
-            direct.add(name)
-    return Way(frozenset(direct), "it makes something else of a tracer than of a number")
+    return Way(direct, "".join(obstacles) or "it makes something else of a tracer than of a number")
 
 
 def _has_inputs(player: Replayer, name: Any, paths: list[Path]) -> bool:

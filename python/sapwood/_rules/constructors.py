@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from sapwood._rules import float_hints
 
-KEYWORDS: Final = "**"
+KEYWORDS: Final = "\0keywords"
 """Among the values for a call, this name has a dict of further keywords."""
 
 _MOST_KEYWORDS = 16

@@ -4,6 +4,7 @@ The leaves stay in JAX's order. The aux data says how to put each dict back in i
 does so. `csrc/dict_order.h` tells the native core when to ask.
 """
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -57,13 +58,17 @@ def _in_order(
         return value
     if not isinstance(value, dict):
         items = [_in_order(item, orders, numbers, depth + 1) for item in value]
+        if all(map(operator.is_, items, value)):
+            return value
         return items if type(value) is list else tuple.__new__(type(value), items)
     keys = (type(value) in _SORTED_BY_JAX and _sorted_keys(value)) or list(value)
     order = orders.pop(next(numbers), ()) if type(value) in _SORTED_BY_JAX else ()
     by_key = {key: _in_order(value[key], orders, numbers, depth + 1) for key in keys}
+    ordered = [keys[at] for at in order] if sorted(order) == list(range(len(keys))) else value
+    if all(a is b and by_key[a] is value[a] for a, b in zip(ordered, value, strict=True)):
+        return value  # It may be shared, and was made in this order.
     new = value.copy()
     new.clear()
-    ordered = [keys[at] for at in order] if sorted(order) == list(range(len(keys))) else value
     new.update({key: by_key[key] for key in ordered})
     return new
 
