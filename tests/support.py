@@ -2,9 +2,11 @@
 
 import contextlib
 import gc
+import math
 import os
 import pathlib
 import pickle
+import re
 import subprocess
 import sys
 import textwrap
@@ -23,9 +25,6 @@ ROOT = TESTS.parent
 leaves, structure, tree_map = jax.tree.leaves, jax.tree.structure, jax.tree.map
 
 both_ways = pytest.mark.parametrize("to_array", [np.asarray, jnp.asarray])
-
-adds_attributes = pytest.mark.filterwarnings("ignore:.* besides its constructor's arguments")
-"""For a test that gives an instance further numbers, of which sapwood rightly warns."""
 
 
 @sw.register_model
@@ -200,3 +199,18 @@ def finish(process):
 
 def run_script(folder, source, *args, **environment):
     return finish(start_script(folder, source, *args, **environment))
+
+
+def class_with(signature, body, base=object, methods="", **names):
+    """A new class, since registration is permanent. Like one from cloudpickle, it has no source."""
+    scope = {"Base": base, "np": np, "jnp": jnp, "jax": jax, "math": math, "__name__": __name__}
+    source = f"def __init__(self, {signature}):\n{textwrap.indent(body, '    ')}\n"
+    source += textwrap.dedent(methods)
+    exec(f"class Model(Base):\n{textwrap.indent(source, '    ')}", scope := scope | names)
+    return scope["Model"]
+
+
+def options_in(error):
+    """The options that a refusal offers first, so that a test can follow its advice."""
+    text = re.search(r"pass ((?:dynamic|static)=.*?) to register_model", str(error))[1]
+    return eval(f"dict({text})")

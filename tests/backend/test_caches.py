@@ -8,7 +8,7 @@ import weakref
 
 import jax
 import pytest
-from support import Bag, Gaussian, Pair, Tuned, adds_attributes, leaves, raises, rebuilt, structure
+from support import Bag, Gaussian, Pair, Tuned, leaves, raises, rebuilt, structure
 
 import sapwood as sw
 from sapwood._backend import core
@@ -21,7 +21,6 @@ def warmed(tree):
 
 
 @pytest.mark.parametrize("make", [lambda: Bag(a=1.0, b=2.0), lambda: Pair(1.0, 2.0)])
-@adds_attributes
 def test_attributes_added_deleted_reordered_and_replaced(make):
     obj = warmed(make())
     obj.c = 3.0

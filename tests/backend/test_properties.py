@@ -18,7 +18,6 @@ from support import (
     Bag,
     Gaussian,
     Tuned,
-    adds_attributes,
     assert_same_tree,
     child_environment,
     leaves,
@@ -31,8 +30,6 @@ import sapwood as sw
 from sapwood._declare import registry
 from sapwood._rules import classes, introspection, roles
 from sapwood._storage import codec
-
-pytestmark = adds_attributes
 
 
 def accepted(recipe):

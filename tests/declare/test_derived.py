@@ -19,7 +19,6 @@ from support import (
     run_script,
     structure,
     through_jit,
-    warnings_of,
 )
 
 import sapwood as sw
@@ -156,9 +155,6 @@ def test_what_a_setter_stores_is_kept():
 
     image = sw.register_model(Image(2.0), derived=True)
     image.set_mask(np.ones(2))
-    [warning] = warnings_of(lambda: through_jit(image))
-    assert "dynamic='Image.mask'" in warning
-    assert "derived=True" not in warning
     assert through_jit(image).mask.tolist() == [1, 1]
 
 
@@ -209,9 +205,9 @@ class Random:
 @pytest.mark.parametrize(
     ("model", "words"),
     [
-        (Unstored(1.0, 0.5), ["radius", "does not store the argument redshift", "self.redshift ="]),
-        (Converted(30.0), ["cosine", "converts an argument", "angle="]),
-        (Converted(0.0), ["cosine", "converts an argument"]),
+        (Unstored(1.0, 0.5), ["radius", "keeps of redshift", "dynamic="]),
+        (Converted(30.0), ["cosine from angle", "dynamic="]),
+        (Converted(0.0), ["cosine from angle"]),
         (Random(1.0), ["weights", "dynamic="]),
     ],
 )
@@ -224,11 +220,11 @@ def test_a_constructor_that_cannot_be_replayed_is_refused_and_nothing_is_registe
 def test_a_class_is_proved_on_its_first_instance():
     cls = sw.register_model(type("Late", (Converted,), {}), derived=True)
     for _ in range(2):
-        with raises(sw.DeclarationError, "Late cannot derive cosine"):
+        with raises(sw.DeclarationError, "Late.cosine"):
             leaves(cls(30.0))
 
 
-def test_a_constructor_that_cannot_take_tracers_works_on_the_host():
+def test_a_constructor_that_cannot_take_tracers():
     class Halo:
         def __init__(self, mass):
             self.mass = mass
@@ -237,8 +233,8 @@ def test_a_constructor_that_cannot_take_tracers_works_on_the_host():
     halo = sw.register_model(Halo(4.0), derived=True)
     assert sw.Parameters(halo).unravel(np.array([9.0])).radius == 3
     assert jax.jit(lambda h: h.mass)(halo) == 4
-    with raises(sw.LeafError, "Halo.radius", "self.radius = math.sqrt(mass)", "jax.numpy"):
-        jax.jit(lambda h: h.radius)(halo)
+    assert jax.jit(lambda h: h.radius)(halo) == 2
+    assert "self.radius = math.sqrt(mass)" in str(sw.describe(halo))
 
 
 def test_a_value_that_the_constructor_would_change_is_refused_at_the_read():
@@ -264,25 +260,26 @@ def test_a_derived_attribute_cannot_be_set_by_path():
         sw.register_model(line, derived="fwhm")
 
 
-def test_an_assignment_from_outside_warns_and_so_does_a_stale_value():
+def test_an_assignment_from_outside_is_refused_and_so_is_a_fit_from_a_stale_value():
     line = sw.register_model(line_class()(5.0), derived=True)
-    with pytest.warns(sw.SapwoodWarning, match="Line.sigma is derived"):
+    with raises(sw.DeclarationError, "Line.sigma is derived", "dynamic="):
         line.sigma = 9.0
-    with pytest.warns(sw.SapwoodWarning, match="sigma is 9.0, but its arguments give 2.0"):
+    line.fwhm = 10.0
+    assert rebuilt(line).sigma == 4
+    with raises(sw.DeclarationError, "sigma is 2.0, but its arguments give 4.0"):
         sw.Parameters(line)
-    with raises(sw.CheckError, "sigma is 9.0"):
+    with raises(sw.CheckError, "sigma is 2.0"):
         sw.check(line)
+    assert sw.paths(sw.register_model(line, dynamic="sigma")) == ["fwhm", "sigma"]
 
 
-def test_a_setting_that_is_computed_from_parameters_warns():
+def test_a_setting_that_is_computed_from_parameters_follows_them():
     class Grid:
         def __init__(self, length, step):
             self.length, self.step, self.half = length, step, length / 2
             self.count = round(length**2 / step)
 
-    with pytest.warns(sw.SapwoodWarning, match="Grid.count is computed"):
-        grid = sw.register_model(Grid(10.0, 0.1), derived=True)
-    sw.register_model(grid, derived="count")
+    grid = sw.register_model(Grid(10.0, 0.1), derived=True)
     assert sw.update(grid, {"step": 1.0}).count == 100
 
 

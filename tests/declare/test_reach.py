@@ -2,7 +2,6 @@
 
 import pickle
 
-import pytest
 import scipy.interpolate
 from support import holder_class, leaves, raises, run_script, through_jit
 
@@ -19,20 +18,22 @@ def test_an_object_of_a_general_library_is_left_alone():
 def test_a_class_that_cannot_be_flattened_is_named_by_path_and_can_still_be_made_opaque():
     class Solver:
         def __init__(self):
-            self.tolerance, self.callback = 0.1, self.report
+            self.tolerance = 0.1
 
         def report(self):
             return self.tolerance
 
-    model = sw.register_model(holder_class()(0.5, [Solver()]))
+    solver = Solver()
+    solver.callback = solver.report
+    model = sw.register_model(holder_class()(0.5, [solver]))
     with raises(sw.StaticValueError, "Holder.held[0]", "Solver.callback", "opaque=Solver"):
         leaves(model)
     assert leaves(sw.register_model(model, opaque=Solver)) == [0.5]
 
 
-def test_a_bare_name_that_also_hits_an_earlier_class_warns():
+def test_a_bare_name_that_also_hits_an_earlier_class_is_refused():
     earlier = sw.register_model(holder_class("Earlier")(0.5))
-    with pytest.warns(sw.SapwoodWarning, match=r"also applies to Earlier.*'Later.step'"):
+    with raises(sw.OptionError, "also applies to Earlier", "'Later.step'"):
         sw.register_model(holder_class("Later")(0.1, earlier), static="step")
     earlier = sw.register_model(holder_class("Earlier")(0.5))
     assert leaves(sw.register_model(holder_class("Later")(0.1, earlier), static="Later.step")) == [

@@ -15,7 +15,6 @@ from support import (
     Gaussian,
     Pair,
     Tuned,
-    adds_attributes,
     arr,
     assert_close,
     counting,
@@ -202,7 +201,6 @@ def test_walks_containers_dataclasses_and_other_peoples_nodes():
     assert [is_leaf(part()) for part in parts] == [False, False, False, True, True]
 
 
-@adds_attributes
 def test_ends_on_cycles():
     loop = new_class()()
     loop.items = [loop]

@@ -110,11 +110,12 @@ def test_a_slotted_standard_dataclass_is_registered_when_it_is_named():
     assert jax.vmap(lambda m: m.width, (sw.annotate(model, {"**": 0}),))(sw.stack([model])) == 2
 
 
-def test_one_that_is_only_met_warns_with_that_fix():
+def test_one_that_is_only_met_is_refused_by_a_fit_with_that_fix():
     cls = dataclasses.make_dataclass("Met", [("x", float)], slots=True)
     model = Bag(slotted=cls(1.0))
-    with pytest.warns(sw.SapwoodWarning, match=r"register_model\(Met\)"):
-        assert leaves(model) == []
+    assert leaves(model) == []
+    with raises(sw.LeafError, "slotted", "register_model(Met)"):
+        sw.Parameters(model)
     sw.register_model(cls)
     assert leaves(model) == [1.0]
 

@@ -8,45 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import Bag, adds_attributes, raises, scene, warnings_of
+from support import Bag, class_with, raises, scene, warnings_of
 
 import sapwood as sw
 
+Stages = collections.namedtuple("Stages", "free stages")
 in_float32 = pytest.mark.skipif(jax.config.jax_enable_x64, reason="float64 holds these numbers")
-
-
-def test_a_computed_attribute_is_an_error_and_a_constant_a_warning():
-    @sw.register_model
-    class Line:
-        def __init__(self, fwhm):
-            self.fwhm, self.sigma, self.power = fwhm, fwhm / 2.5, 2.0
-
-    with raises(sw.CheckError, "1 problem", "a: Line's constructor computes sigma", "derived="):
-        sw.check({"a": Line(0.0), "b": Line(1.0)})
-    sw.register_model(Line, derived="sigma")
-    for _ in range(2):
-        with pytest.warns(sw.SapwoodWarning, match="a: Line stores power"):
-            sw.check({"a": Line(1.0)})
-    sw.register_model(Line, static="power")
-    sw.check(Line(1.0))
-
-
-def test_it_proves_what_the_signature_cannot_tell():
-    class Halo:
-        def __init__(self, mass, redshift=0.5):
-            self.mass, self.radius = mass, np.cbrt(mass) / (1 + redshift)
-
-    with raises(sw.CheckError, "computes radius"):
-        sw.check(sw.register_model(Halo(2.0)))
-
-
-def test_it_guesses_a_constant_beside_an_argument_that_is_stored_under_another_name():
-    class Shapelet:
-        def __init__(self, beta, phi=0.0):
-            self.beta, self.angle, self.intensity = beta, phi, 1.0
-
-    [message] = warnings_of(lambda: sw.check(sw.register_model(Shapelet(2.0))))
-    assert "Shapelet stores intensity besides" in message
 
 
 def test_a_random_start_is_not_taken_for_computed():
@@ -69,17 +36,22 @@ def cosmology():
     return Cosmology(0.7)
 
 
-@adds_attributes
-@pytest.mark.filterwarnings("ignore:fn never reads h")
-@pytest.mark.parametrize("is_filled", [False, True])
-def test_a_stale_cache_is_proved_and_the_tree_is_left_as_it_was(is_filled):
-    model = cosmology()
-    if is_filled:
-        model.distance()
-    with raises(sw.CheckError, "_workspace", "does not follow the parameters"):
-        sw.check(model, type(model).distance)
-    assert len(model._workspace) == is_filled
-    sw.check(sw.register_model(model, transient={"_workspace": dict}), type(model).distance)
+def test_an_instance_that_differs_from_its_constructor():
+    line = sw.register_model(class_with("fwhm", "self.fwhm, self.sigma = fwhm, fwhm / 2"))
+    model = {"a": line(0.0), "b": line(1.0)}
+    sw.check(model)
+    model["b"].fwhm = 3.0
+    with raises(sw.CheckError, "1 problem", "b: ", "sigma is 0.5, but its arguments give 1.5"):
+        sw.check(model)
+
+
+@pytest.mark.filterwarnings("ignore:fn never reads")
+def test_a_cache_that_other_code_fills_is_found_and_the_tree_is_left_as_it_was():
+    model = Bag(x=2.0, store={})
+    fn = lambda m: m.store.setdefault("square", m.x**2)
+    with raises(sw.CheckError, "store.square", "does not follow the parameters"):
+        sw.check(model, fn)
+    assert model.store == {}
 
 
 def test_a_dicts_order():
@@ -88,8 +60,9 @@ def test_a_dicts_order():
         functools.reduce(lambda x, y: 2 * x + y, m.stages.values()) + sum(m.free.values())
     )
     with raises(sw.CheckError, "1 problem", "stages: JAX sorts this dict", "6.5 instead of 8.5"):
-        sw.check(Bag(free={"z": 1.0, "a": 0.5}, stages=stages), fn)
-    sw.check(Bag(free={"z": 1.0, "a": 0.5}, stages=collections.OrderedDict(stages)), fn)
+        sw.check(Stages({"z": 1.0, "a": 0.5}, stages), fn)
+    sw.check(Stages({"z": 1.0, "a": 0.5}, collections.OrderedDict(stages)), fn)
+    sw.check(Bag(free={"z": 1.0, "a": 0.5}, stages=stages), fn)
 
 
 def test_a_dropped_attribute_that_mattered():

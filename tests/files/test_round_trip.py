@@ -20,7 +20,7 @@ import numpy as np
 import pytest
 import recipes
 from saved import assert_identical, both_formats, document, round_trip
-from support import Bag, Gaussian, Pair, Tuned, adds_attributes, raises, run_script, scene
+from support import Bag, Gaussian, Pair, Tuned, raises, run_script, scene
 
 import sapwood as sw
 from sapwood._files import archive
@@ -274,7 +274,6 @@ def test_classes_of_one_name_that_a_function_made():
     assert [each.value() for each in round_trip([profile(3), profile(1), profile(2)])] == [8, 2, 4]
 
 
-@adds_attributes
 @hypothesis.given(recipes.ANY_TREE)
 def test_generated_trees(recipe):
     tree = recipes.build(recipe)

@@ -42,31 +42,22 @@ def test_naming_only_followers_warns(option, leader, words):
     sw.Parameters(Pair(1.0, 2.0), tied={"b": leader}, **{option: "*"})
 
 
-@pytest.mark.parametrize(("static", "traced"), [(80, 3.5), ((0, 0), (0.0, 0.0))])
-def test_a_pattern_that_matches_a_static_int_warns(static, traced):
-    model = [Bag(flux=static), Bag(flux=traced), Bag(flux=traced)]
-    assert "free='**.flux' matches [0].flux" in only_warning(model, free="**.flux")
-    assert "matches [0].flux" in only_warning(model, tied={"*.flux": "[1].flux"})
-    assert sw.Parameters(model, fixed="**.flux").size == 0
-    assert sw.Parameters([Gaussian()], free="[0].*").size == 3
-
-
 @pytest.mark.parametrize(
     "options",
     [
         {"free": "*.area"},
-        {"fixed": "*.area"},
         {"bounds": {"*.area": (0, 9)}},
         {"tied": {"*.area": "b.x"}},
     ],
 )
-def test_a_wildcard_that_passes_over_a_derived_value_warns(options):
+def test_a_wildcard_that_passes_over_a_derived_value_is_refused(options):
     class Square:
         def __init__(self, side):
             self.side, self.area = side, side**2
 
     model = Pair(sw.register_model(Square(1.0), derived=True), Bag(area=1.0, x=1.0))
-    assert "does not reach a.area" in only_warning(model, **options)
+    with raises(sw.PathError, "does not reach a.area", "a.side"):
+        sw.Parameters(model, **options)
 
 
 @both_ways

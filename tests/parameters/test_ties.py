@@ -94,7 +94,7 @@ def test_subtrees_pair_by_name(follower, expected):
 
 
 @pytest.mark.parametrize(
-    "follower", [Bag(x=0.0, z=0.0), Bag(x=0.0, y=0), Bag(x=0.0, y=0.0, z=0.0), (0.0, 0.0)]
+    "follower", [Bag(x=0.0, z=0.0), Bag(x=0.0, y=None), Bag(x=0.0, y=0.0, z=0.0), (0.0, 0.0)]
 )
 def test_subtrees_with_other_names_are_refused(follower):
     with raises(sw.StructureError, "tie b to a", "by name", "a.x, a.y"):
@@ -326,9 +326,8 @@ def test_any_path_of_a_shared_part_reaches_it():
     assert p.unravel([0.5, 7.0])["also"] == {"a": 2, "b": 7}
 
 
-def test_shared_parts_are_separate_unless_asked_and_one_warning_names_both_options():
-    [message] = warnings_of(lambda: sw.Parameters(nine_lines()))
-    assert "shared=True" in message and "shared=False" in message and "and 2 more" in message
+def test_parts_are_shared_unless_asked():
+    assert sw.Parameters(nine_lines()).names == sw.Parameters(nine_lines(), shared=True).names
     p = sw.Parameters(nine_lines(), shared=False)
     first, second, *_ = p.unravel(p.ravel())["red"]
     assert p.size == 38 and first.b is not second.b
@@ -336,9 +335,18 @@ def test_shared_parts_are_separate_unless_asked_and_one_warning_names_both_optio
         sw.Parameters(nine_lines(), shared="red")
 
 
-@pytest.mark.parametrize("part", [Tuned(0.1), Point(0.1, 0.2), np.ones(2)])
-def test_what_shared_cannot_join_is_not_left_apart_in_silence(part):
-    [message] = warnings_of(lambda: sw.Parameters(Pair(part, part), shared=True))
-    assert "tied={'b': 'a'}" in message
-    joined = sw.Parameters(Pair(part, part), shared=True, tied={"b": "a"})
-    assert 2 * joined.size == sw.Parameters(Pair(part, part)).size
+@pytest.mark.parametrize("part", [Tuned(0.1), Point(0.1, 0.2)])
+def test_a_frozen_part_at_two_paths_is_refused_until_shared_says_which_is_meant(part):
+    model = Pair(part, part)
+    with raises(sw.StructureError, "both a and b", "shared=True", "shared=False"):
+        sw.Parameters(model)
+    sizes = [sw.Parameters(model, **each).size for each in ({"shared": True}, {"tied": {"b": "a"}})]
+    assert sizes == [sw.Parameters(model, shared=False).size / 2] * 2
+
+
+def test_an_array_at_two_paths_is_two_values_and_shared_cannot_join_it():
+    model = Pair(*[np.ones(2)] * 2)
+    assert sw.Parameters(model).size == 4
+    with raises(sw.StructureError, "tied={'b': 'a'}"):
+        sw.Parameters(model, shared=True)
+    assert sw.Parameters(model, shared=True, tied={"b": "a"}).size == 2

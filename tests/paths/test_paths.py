@@ -13,7 +13,6 @@ from support import (
     Gaussian,
     Pair,
     Tuned,
-    adds_attributes,
     arr,
     assert_close,
     leaves,
@@ -65,7 +64,6 @@ KEYS = [
 ]  # fmt: skip
 
 
-@adds_attributes
 def test_every_printed_path_is_accepted_back():
     tree = Pair(
         collections.OrderedDict(zip([k for k in KEYS if k is not False], range(99))),

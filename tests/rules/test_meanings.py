@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from support import Bag, Pair, raises, warnings_of
+from support import Bag, Pair, raises
 
 import sapwood as sw
 
@@ -74,7 +74,7 @@ def test_a_subclass_that_means_nothing_more_is_just_an_array():
 
 
 @pytest.mark.parametrize("declare", [sw.dataclass, sw.register_model])
-def test_an_instance_warns_once_on_its_way_into_jax_even_after_bare_ones(declare):
+def test_an_instance_is_refused_on_its_way_into_jax_even_after_bare_ones(declare):
     @declare
     class Track:
         length: object
@@ -84,11 +84,14 @@ def test_an_instance_warns_once_on_its_way_into_jax_even_after_bare_ones(declare
 
     total = jax.jit(lambda track: track.length.sum())
     total(Track(np.ones(2)))
-    [message] = warnings_of(lambda: [total(Track(measured("km"))) for _ in range(2)])
-    assert "Track.length has the unit km" in message
+    for _ in range(2):
+        with raises(sw.LeafError, "Track.length has the unit km", "dynamic='Track.length'"):
+            total(Track(measured("km")))
+    sw.register_model(Track, dynamic="Track.length")
+    assert total(Track(measured("km"))) == sw.jit(total)(Track(measured("km"))) > 0
 
 
 @pytest.mark.parametrize("enter", [sw.jit(lambda tree: tree), sw.vmap(lambda tree: tree), sw.pack])
-def test_so_does_an_array_in_a_plain_container(enter):
-    with pytest.warns(sw.SapwoodWarning, match="length has the unit km"):
+def test_so_is_an_array_in_a_plain_container(enter):
+    with raises(sw.LeafError, "length has the unit km"):
         enter({"length": measured("km")})

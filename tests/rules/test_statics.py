@@ -295,13 +295,15 @@ def test_library_functions_and_sapwoods_own_objects_are_static(tool):
         dataclasses.make_dataclass("Compact", ["a"], slots=True)(2.0),
     ],
 )
-def test_parameters_that_jax_cannot_reach_get_one_warning(holder):
+def test_parameters_that_jax_cannot_reach_are_refused_by_a_fit(holder):
     model = sw.register_model(type("Holding", (Bag,), {}))(x=1.0, held=holder)
-    with pytest.warns(sw.SapwoodWarning, match="Holding.held .*static='Holding.held'") as seen:
-        assert leaves(model) == leaves(model) == [1.0]
-    assert len(seen) == 1
+    assert leaves(model) == [1.0]
+    with raises(sw.LeafError, "held is a", "fixed='held'"):
+        sw.Parameters(model)
+    p = sw.Parameters(model, fixed="held")
+    assert "held as they are: held (" in str(p.report(p.ravel()))
     meant = sw.register_model(type("Holding", (Bag,), {}), static="Holding.held")
-    assert leaves(meant(x=1.0, held=holder)) == [1.0]  # a warning would fail the test
+    assert sw.Parameters(meant(x=1.0, held=holder)).size == 1
 
 
 def test_a_method_of_any_part_with_parameters_is_refused():

@@ -15,7 +15,6 @@ from stored_models import as_float32, doubled, galaxy
 from support import (
     TESTS,
     PublicUnpickler,
-    adds_attributes,
     assert_same_tree,
     leaves,
     raises,
@@ -91,7 +90,6 @@ def test_classes_that_were_stored_by_value(folder):
 
 
 @releases
-@adds_attributes
 def test_named_values_and_a_compiled_function(folder):
     restored = stored_models.Galaxy.from_tuple(load(folder, "named-values"))
     assert sw.paths(restored) == [*sw.paths(galaxy()), "redshift"]

@@ -162,7 +162,7 @@ class Choices:
                 self._refusals.append(
                     LeafError(
                         f"{cursor.path} is a {type_name(cursor.value)} with numbers in it that JAX cannot reach, so a fit would leave them "
-                        f"at their start. If that is meant, pass fixed={cursor.path!r}. To fit them, keep them in a dict, a list or a class of your own."
+                        f"at their start. If that is meant, pass fixed={cursor.path!r}. To fit them, {constants.way_to_open(cursor.value)}."
                     )
                 )
 

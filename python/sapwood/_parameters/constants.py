@@ -40,6 +40,12 @@ def _hides_parameters(value: Any, owner: type) -> bool:
     return bool(scanning.scan(tuple(items)) & (Holds.TRACED | Holds.UNREGISTERED))
 
 
+def way_to_open(value: Any) -> str:
+    if classes.can_register(type(value), is_named=True) and not classes.is_opaque(type(value)):
+        return f"call register_model({type_name(value)})"
+    return "keep them in a dict, a list or a class of your own"
+
+
 def _by_value(owner: Cursor) -> Iterator[Cursor]:
     """The static attributes of a part that nobody has declared static."""
     role_of, pins = classes.rules_of(type(owner.value)).role_of, split.pins_of(owner.value)

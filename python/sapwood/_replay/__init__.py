@@ -3,13 +3,19 @@
 A *replay* is one such run, on a scratch instance. No rebuild makes one.
 
     sandbox      keeps a replay from leaving a mark
-    running      makes one replay, and copies and moves its arguments
+    running      makes one, and copies and moves its arguments
     comparing    says where two values differ
+
+    plain        recognises a constructor that only stores
     arguments    finds where an instance stores each argument
-    study        moves each argument, and sorts the attributes by what follows
+    moves        moves each argument, and sees what changes
     caches       tells a cache from state, among attributes that were filled later
-    recipes      keeps what was found, for each kind of instance
-    proof        holds each instance against a replay
-    deriving     computes derived attributes, also for a batch
+    study        draws the conclusions, as a `recipe`, or as one of the `refusals`
+    recipes      keeps a recipe for each kind of instance, and tells the rules
+
+    proof        holds each instance against a replay; `keeping` spares stored ones
+    deriving     answers the read of a derived attribute, through `evaluating` and a `replayer`
+    batches      does so for each sample of a chain or a stack
     tracing      does so under a transform, through `host` if the constructor takes no tracers
+    settings     follows a setting that `update` changes
 """

@@ -97,6 +97,12 @@ def by_name(cls: type, stored: Mapping[Any, Any]) -> dict[Slot, Home]:
     }
 
 
+def default_of(cls: type, slot: Slot) -> Any:
+    constructor = constructor_of(cls)
+    parameter = (constructor.inherited | constructor.parameters).get(slot.parameter)
+    return ABSENT if not parameter or parameter.default is Parameter.empty else parameter.default
+
+
 def try_run(cls: type, values: Mapping[str, Any], is_far_fetched: bool = False) -> Run:
     with sandbox.KeptRandomState() as state:
         outcome = running.run(cls, values, is_far_fetched=is_far_fetched)
@@ -119,7 +125,7 @@ def _made_up_values(parameter: Parameter, position: int, unclaimed: list[Any]) -
         generators = [jax.random.key(0), np.random.default_rng(0)]
     numbers = [size, number] if parameter.annotation in (int, "int") else [number, size]
     tuples = [tuple(number - 0.11 * n for n in range(count)) for count in (2, 3, 4)]
-    others = [np.array(tuples[1]), [size, size + 1], *tuples, (size, size + 1), "name", np.sin]
+    others = [np.array(tuples[1]), *tuples, [size, size + 1], (size, size + 1), "name", np.sin]
     return [*generators, *numbers, *unclaimed[position : position + 1], *unclaimed[:6], *others]
 
 
@@ -134,7 +140,7 @@ class Search:
     def __init__(self, cls: type, kept: Mapping[Any, Any], traced: set[Any]) -> None:
         self.cls, self.kept, self.traced = cls, kept, traced
         self.constructor = constructor_of(cls)
-        self.parameters = self.constructor.inherited | self.constructor.parameters
+        self.parameters = self.constructor.parameters | self.constructor.inherited
         self.arguments, self.edits_parts = Arguments({}, {}), False
         self.base = self._first_run()
         if self.base.error:
@@ -148,6 +154,10 @@ class Search:
         for name in self.parameters:
             if Slot(name) not in self.homes and self._unclaimed():
                 self._look_for(name)
+            if name == self.constructor.starred and Slot(name) in self.homes:
+                if not self.constructor.is_open:  # Its bases' arguments are among those.
+                    self.parameters = self.constructor.parameters
+                    break
         if self.constructor.is_open:
             self._look_for_keywords()
 
@@ -161,11 +171,7 @@ class Search:
 
     def value_of(self, slot: Slot) -> Any:
         """What the constructor now gets for the slot, perhaps as its default."""
-        parameter = self.parameters.get(slot.parameter)
-        default = (
-            ABSENT if not parameter or parameter.default is Parameter.empty else parameter.default
-        )
-        value = self.values.get(slot.parameter, default)
+        value = self.values.get(slot.parameter, default_of(self.cls, slot))
         return value if slot.index is None else value[slot.index]
 
     def run_with(self, slot: Slot, value: Any, is_far_fetched: bool = False) -> Run:
@@ -232,9 +238,12 @@ class Search:
     def moves(self, slot: Slot) -> Iterator[tuple[Any, Run]]:
         """Runs that work with the slot's numbers moved, each with the moved value."""
         value, home = self.value_of(slot), self.homes.get(slot)
+        is_float = (
+            self.constructor.is_float(slot.parameter) or slot.parameter in self.arguments.made_up
+        )
         moves_ints = (
-            home.attribute in self.traced if home else self.constructor.is_float(slot.parameter)
-        ) and not running.holds(value, leaves.is_inexact)
+            home.attribute in self.traced if home else is_float
+        ) and not running.has_floats(value)
         moved = [
             running.mapped(value, running.mover(size, moves_ints)) for size in (NEAR, -NEAR, 1e-3)
         ]
@@ -256,7 +265,7 @@ class Search:
                 continue
             if (
                 made is outcome.given.get(slot.parameter)
-                and running.holds(given, leaves.is_inexact)
+                and running.has_floats(given)
                 and _has_parts(given)
             ):
                 self.edits_parts = True
@@ -282,7 +291,7 @@ class Search:
         """Other values to try for an argument that is not stored under its name."""
         value = self.value_of(slot)
         yield from itertools.islice(self.moves(slot), 1)
-        if running.holds(value, leaves.is_inexact) and slot.parameter not in self.arguments.made_up:
+        if running.has_floats(value) and slot.parameter not in self.arguments.made_up:
             return
         others: list[Any] = []
         if isinstance(value, int):
@@ -304,34 +313,31 @@ class Search:
 
     def _follows(self, slot: Slot, other: Any, outcome: Run) -> bool:
         """Adopt the first place that holds the other value, and did not before."""
-        names = sorted(
-            self._unclaimed(), key=lambda n: n not in (slot.parameter, f"_{slot.parameter}")
-        )
+        namesakes = slot.parameter, f"_{slot.parameter}"
+        names = sorted(self._unclaimed(), key=lambda name: name not in namesakes)
         places = [Home(name) for name in names]
         if leaves.is_inexact(other):
             places += [Home(name, key) for name in names for key in _inside(self.kept[name])]
-        is_only_a_guess = outcome is self.base
-        if is_only_a_guess and (leaves.is_numeric(other) or type(other) is str):
+        is_unmoved = outcome is self.base
+        if is_unmoved and (leaves.is_numeric(other) or type(other) is str):
             return False
         for home in places:
-            is_new = is_only_a_guess or not is_stored_as_given(other, home.read(self.base.made))
-            if (
-                is_new
-                and home not in self.homes.values()
-                and is_stored_as_given(other, home.read(outcome.made))
-            ):
-                return self._is_no_coincidence(slot, home, other) and self._adopt(slot, home)
+            is_new = is_unmoved or not is_stored_as_given(other, home.read(self.base.made))
+            holds_it = is_stored_as_given(other, home.read(outcome.made))
+            if is_new and holds_it and self._is_no_chance(slot, home, other):
+                return self._adopt(slot, home)
         return False
 
-    def _is_no_coincidence(self, slot: Slot, home: Home, other: Any) -> bool:
-        """A flag that says whether an argument was given is no home of a flag that is an argument."""
+    def _is_no_chance(self, slot: Slot, home: Home, other: Any) -> bool:
+        """A product equals one factor while the other is 1, and a flag may only tell of a value."""
         before = self.value_of(slot)
-        return (
-            not isinstance(other, bool)
-            or before is None
-            or before is ABSENT
-            or home.read(self.base.made) is before
-        )
+        if isinstance(other, bool) and isinstance(before, bool):
+            return home.read(self.base.made) is before
+        values = self.values | {slot.parameter: self.value_of(Slot(slot.parameter))}
+        moved = running.mapped(values, running.mover(NEAR))
+        outcome = try_run(self.cls, with_slot(moved, slot, other))
+        is_held = bool(outcome.error) or is_stored_as_given(other, home.read(outcome.made))
+        return is_held and home not in self.homes.values()
 
     def _look_for_keywords(self) -> None:
         """Find the arguments that go through `**kwargs`, one by one or as a dict."""

@@ -108,7 +108,10 @@ def _trials(cls: type, blank: Mapping[Any, Any], name: Any, value: Any) -> Itera
             if name not in filled or running.is_empty(filled[name]):
                 continue
             with sandbox.other_draws(constructor_of(cls).scopes):
-                again = _after(cls, running.mapped(dict(blank), running.with_other_draws), method, args) or first
+                again = (
+                    _after(cls, running.mapped(dict(blank), running.with_other_draws), method, args)
+                    or first
+                )
             moved = _after(cls, running.mapped(dict(blank), move), method, args)
             spoilt = running.mapped(filled[name], move)
             reused = _after(cls, first | {name: spoilt}, method, args) or first
@@ -142,9 +145,12 @@ def sort_filled(
     made: Mapping[Any, Any],
     filled: Mapping[Any, Any],
     traced: set[Any],
-    takes_floats: bool,
+    is_layer: bool,
 ) -> Sorted:
-    """`filled` has the attributes in question, each with the value that it starts with."""
+    """`filled` has the attributes in question, each with the value that it starts with.
+
+    A layer takes no floats, or draws its weights. What it fills in public is taken for its state.
+    """
     if not traced - filled.keys():
         return Sorted(set(), [])  # There is nothing that one of them could fail to follow.
     flags = {name: value for name, value in made.items() if name not in traced}
@@ -172,7 +178,8 @@ def sort_filled(
                         n
                         for each in cached
                         for n in each.filled
-                        if (str(n).startswith("_") or type(each.filled[n]) is bool) and n not in traced - filled.keys()
+                        if (str(n).startswith("_") or type(each.filled[n]) is bool)
+                        and n not in traced - filled.keys()
                     ),
                 }
             elif is_private or not makes_weights:
@@ -185,7 +192,7 @@ def sort_filled(
             start = filled[name]
             is_blank = start is ABSENT or running.is_empty(start)
             is_untried = bool(_fillers(cls, name, start)) and (
-                is_private or (takes_floats and not makes_weights and type(value) is not list)
+                is_private or (not (is_layer or makes_weights) and type(value) is not list)
             )
             if is_untried or (is_blank and (is_private or "cache" in str(name).lower())):
                 doubtful.append(name)

@@ -58,11 +58,11 @@ def _slopes(
                 is_flat = (up == down) & (slope == earlier)
                 # Two steps that both leap over a narrow feature agree, but tell nothing.
                 error = np.where(is_flat & (up != middle), np.finfo(float).max, error)
-                is_better = ~is_settled & (error < least)
+                is_close = (error <= _AGREEMENT * abs(slope)) & (slope != 0)
+                is_better = ~is_settled & (is_close | (error < least))
                 refined = slope + (slope - earlier) / (99 if is_central else 9)
                 best, least = np.where(is_better, refined, best), np.where(is_better, error, least)
-                is_settled |= (error <= _AGREEMENT * abs(slope)) & (slope != 0)
-                is_settled |= is_flat & (up == middle) & (scale >= 1e-3)
+                is_settled |= is_close | (is_flat & (up == middle) & (scale >= 1e-3))
                 if is_settled.all():
                     return best
             earlier = slope
@@ -155,4 +155,4 @@ def traceable(function: HostFunction, input_size: int, types: Sequence[Any]) -> 
 
     # Knowing which inputs are fixed saves runs, but `sum_parts` does not merge such a rule.
     call.defjvp(rule, symbolic_zeros=input_size > _FEW_NUMBERS)
-    return call
+    return jax.jit(call)

@@ -20,9 +20,9 @@ from sapwood._by_id import forget_with
 from sapwood._errors import first_line
 from sapwood._replay import batches, evaluating, keeping, recipes, running, sandbox
 from sapwood._replay.comparing import ABSENT, Comparison
+from sapwood._replay.recipe import Recipe
 from sapwood._replay.refusals import Problem
 from sapwood._replay.replayer import Replayer
-from sapwood._replay.study import Recipe
 from sapwood._rules import classes, introspection, leaves
 from sapwood._rules.constructors import constructor_of
 from sapwood._rules.roles import ClassRules
@@ -60,9 +60,10 @@ def watch_for(rules: ClassRules, stored: Iterable[Any]) -> Watch | None:
     }
     if not (names := tuple(filter(wanted.__contains__, stored))):
         return None
-    if names not in findings.watches:
-        _all_watches.append(findings.watches.setdefault(names, Watch(names)))
-    return findings.watches[names]  # type: ignore[no-any-return]
+    key = names, derived  # A proof says nothing of an attribute that was only an input then.
+    if key not in findings.watches:
+        _all_watches.append(findings.watches.setdefault(key, Watch(names)))
+    return findings.watches[key]  # type: ignore[no-any-return]
 
 
 def _forget_proofs(address: int) -> None:

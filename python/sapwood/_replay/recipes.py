@@ -12,12 +12,13 @@ import jax
 import numpy as np
 
 from sapwood import _compat
-from sapwood._replay import arguments, batches, keeping, replayer, running, sandbox, tracing
-from sapwood._replay.arguments import Arguments
+from sapwood._replay import arguments, batches, keeping, plain, replayer, running, sandbox, tracing
+from sapwood._replay.arguments import Arguments, Search
 from sapwood._replay.comparing import ABSENT, Comparison
+from sapwood._replay.recipe import Recipe
 from sapwood._replay.refusals import Problem
 from sapwood._replay.running import Path
-from sapwood._replay.study import Recipe, Study, only_stores
+from sapwood._replay.study import Study, without_replay
 from sapwood._rules import classes, cycles, introspection, leaves, scanning, split, static_keys
 from sapwood._rules.constructors import constructor_of
 from sapwood._rules.roles import LOOKS_AT_VALUE, TRACED_NAMES, ClassRules, DataclassRules, Role
@@ -87,18 +88,22 @@ def _study(obj: object, rules: ClassRules, kept: dict[Any, Any], traced: set[Any
     cls, findings = type(obj), classes.findings_of(type(obj))
     stored = introspection.stored_attributes(obj)
     derived = {name: value for name, value in stored.items() if name in rules.derived}
-    if not derived and (recipe := only_stores(cls, kept, traced)):
+    if hasattr(cls, "__del__"):  # A scratch instance's might free what it shares with the real one.
+        return without_replay(
+            rules, kept | derived, sandbox.Stopped("makes objects with a __del__")
+        )
+    if not derived and (recipe := plain.recipe_if_plain(cls, kept, traced)):
         return recipe
-    defaults = {
-        (home.attribute,): parameter.default
-        for slot, home in arguments.by_name(cls, kept).items()
-        if (parameter := constructor_of(cls).parameters.get(slot.parameter))
-        and type(parameter.default) is float
-    }
-    held = replayer.with_examples(kept, defaults | findings.example)
-    recipe = Study(rules, held | replayer.with_examples(derived, {}), held, traced).recipe
+    homes = arguments.by_name(cls, kept).items()
+    defaults = {(home.attribute,): arguments.default_of(cls, slot) for slot, home in homes}
+    example = {at: x for at, x in defaults.items() if type(x) is float} | findings.example
+    concrete = replayer.with_examples(kept, example)
+    held, search = concrete | replayer.with_examples(derived, {}), Search(cls, concrete, traced)
+    if search.base.error:
+        return without_replay(rules, held, search.base.error)
+    recipe = Study(rules, held, search).recipe
     inputs = {name: held[name] for name in recipe.arguments.attributes if name in traced}
-    if recipe.can_run and (recipe.follows or recipe.named or recipe.optional):
+    if recipe.follows or recipe.named or recipe.optional or recipe.unexplained:
         recipe.example = _examples_in(inputs)
         findings.example = recipe.example | findings.example
     if is_built_per_sample(cls) and not recipe.problem:

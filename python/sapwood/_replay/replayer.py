@@ -10,8 +10,8 @@ import numpy as np
 from sapwood._errors import LeafError
 from sapwood._replay import arguments, running, sandbox
 from sapwood._replay.comparing import ABSENT, Comparison
+from sapwood._replay.recipe import Recipe
 from sapwood._replay.running import Path, Run
-from sapwood._replay.study import Recipe
 from sapwood._rules import classes, leaves
 from sapwood._rules.wording import show
 

@@ -97,6 +97,10 @@ def holds(value: Any, is_wanted: Callable[[Any], bool]) -> bool:
     return any(map(is_wanted, items_in(value).values()))
 
 
+def has_floats(value: Any) -> bool:
+    return holds(value, leaves.is_inexact)
+
+
 def holds_placeholders(obj: object, rules: ClassRules) -> bool:
     """Whether a leaf of the instance is no data, as the axes of a `vmap` are."""
     stored = introspection.stored_attributes(obj)
@@ -139,7 +143,7 @@ def mover(size: float, moves_ints: bool = False) -> Change:
         if moves_ints and type(value) is int:
             value = float(value)
         if not leaves.is_inexact(value):
-            is_whole = leaves.is_array(value) and getattr(value.dtype, "kind", "") in "biu"
+            is_whole = leaves.is_array(value) and getattr(value.dtype, "kind", "O") in "biu"
             return value ^ (np.arange(value.size) == 0).reshape(value.shape) if is_whole else value
         share = size * next(shares)
         if not np.ndim(value):

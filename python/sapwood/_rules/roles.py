@@ -299,12 +299,12 @@ class SlottedRules(PlainRules):
     traces_all = True
 
     def __init__(self, cls: type, told: Told) -> None:
-        super().__init__(cls, told)
         hints = {name: (hint, scope) for name, hint, scope in float_hints.class_annotations(cls)}
         self.settings = {
             n for n in hints if float_hints.names_a_setting(*hints[n], ints_count=True)
         }
         self.rank = {each.name: n for n, each in enumerate(introspection.field_records(cls))}
+        super().__init__(cls, told)
 
     def explain_undeclared(self, name: Any) -> tuple[Role, str]:
         if name in self.settings:

@@ -1,0 +1,107 @@
+"""A replay leaves no mark."""
+
+import logging
+import random
+import socket
+import subprocess
+import sys
+import threading
+import warnings
+
+import numpy as np
+import pytest
+from support import Bag, class_with, files_called, leaves, options_in, raises
+
+import sapwood as sw
+
+
+def test_random_states_are_put_back_even_if_the_constructor_seeds_them():
+    body = "np.random.seed(1), random.seed(1)\nself.x, self.y = x, 2 * x"
+    model = class_with("x", body, random=random)(1.0)
+    draws = []
+    for x in range(4):
+        assert sw.update(sw.register_model(model), {"x": float(x)}).y == 2 * x
+        draws += [np.random.random(), random.random()]
+    assert len(set(draws)) == 8
+
+
+def test_printing_warnings_and_logs_are_muted_but_not_for_other_threads(capsys, caplog):
+    def speak(x):
+        print("built"), warnings.warn("built", stacklevel=1), logging.getLogger().error("built")
+        if x == 7:
+            thread = threading.Thread(target=print, args=["other"])
+            thread.start(), thread.join()
+
+    with pytest.warns(match="built"):
+        model = class_with("x", "speak(x)\nself.x, self.y = x, 2 * x", speak=speak)(1.0)
+    capsys.readouterr(), caplog.clear()
+    streams = sys.stdout, sys.stderr
+    with warnings.catch_warnings(action="error"):
+        assert sw.update(sw.register_model(model), {"x": 7.0}).y == 14
+    assert (*capsys.readouterr(), caplog.text) == ("other\n", "", "")
+    assert (sys.stdout, sys.stderr) == streams
+
+
+def test_mutable_arguments_are_copied():
+    body = "xs.sort()\npart.uses = getattr(part, 'uses', 0) + 1\nrng.random()\n"
+    body += "self.xs, self.part, self.rng, self.y = xs, part, rng, 2 * xs[0]"
+    model = class_with("xs, part, rng", body)([2.0, 1.0], Bag(k=1.0), np.random.default_rng(0))
+    state = model.rng.bit_generator.state
+    new = sw.update(sw.register_model(model), {"xs[1]": 5.0})
+    assert (new.y, model.xs, model.part.uses) == (2, [1, 2], 1)
+    assert model.rng.bit_generator.state == state
+
+
+@pytest.mark.parametrize(
+    ("deed", "words"),
+    [
+        ("path.write_text(str(x))", "writes a file"),
+        ("np.save(path, x)", "writes a file"),
+        ("try: path.write_text(str(x))\nexcept BaseException: pass", "writes a file"),
+        ("subprocess.run([sys.executable, '-V'])", "starts a process"),
+        ("with socket.socket() as s: s.bind(('127.0.0.1', 0))", "opens a connection"),
+    ],
+)
+def test_a_constructor_with_effects_is_stopped_and_refused_until_named(folder, deed, words):
+    names = {"path": folder / "log.npy", "subprocess": subprocess, "sys": sys, "socket": socket}
+    model = class_with("x", f"{deed}\nself.x, self.y = x, 2 * x", **names)(1.0)
+    names["path"].unlink(missing_ok=True)
+    with raises(sw.DeclarationError, "Model.y", words) as caught:
+        sw.register_model(model)
+    assert leaves(sw.register_model(model, **options_in(caught.value))) == [1, 2]
+    assert not list(folder.iterdir())
+    names["path"].write_text("the guard is off again")
+
+
+def test_reading_a_file_is_allowed(folder):
+    (folder / "gain").write_text("3")
+    model = class_with("x", "self.x, self.y = x, x * int(path.read_text())", path=folder / "gain")(
+        1.0
+    )
+    assert sw.update(sw.register_model(model), {"x": 2.0}).y == 6
+
+
+def test_a_far_fetched_argument_cannot_hang_the_study():
+    body = "t = 0\nwhile t < 1: t += x\nself.x, self.y, self.name = x, 2 * x, 'a'"
+    assert sw.paths(sw.register_model(class_with("x", body)(0.1))) == ["x"]
+
+
+def test_a_finalizer_never_runs_for_a_scratch_instance():
+    ended = []
+    cls = class_with(
+        "x", "self.x, self.y = x, 2 * x", methods="def __del__(self): ended.append(1)", ended=ended
+    )
+    model = cls(1.0)
+    with raises(sw.DeclarationError, "Model.y", "__del__"):
+        sw.register_model(model)
+    assert not ended
+
+
+def test_a_proven_instance_is_flattened_without_a_replay():
+    model = sw.register_model(
+        class_with("x, w", "self.x, self.w, self.y = x, w, x * w")(1.0, np.ones(2))
+    )
+    leaves(model)
+    called = files_called(lambda: leaves(model))
+    assert not [each for each in called if "_replay" in each or each == "<string>"]
+    assert sw.backend == "python" or not [each for each in called if "/sapwood/" in each]
