@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import math
+import random
 from typing import Any
 
 import chex
@@ -34,6 +36,30 @@ def _register_dataclass(cls):
 class Plain:
     def __init__(self, a, b, c, label, order):
         self.a, self.b, self.c, self.label, self.order = a, b, c, label, order
+
+
+class Line:
+    """Its constructor computes two attributes. It is registered by the rows that use it."""
+
+    def __init__(self, flux, centre, fwhm):
+        self.flux, self.centre, self.fwhm = flux, centre, fwhm
+        self.sigma = fwhm / 2.355
+        self.height = flux / (self.sigma * math.sqrt(2 * math.pi))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class FlatLine:
+    """This has the same leaves, and derives nothing."""
+
+    flux: float
+    centre: float
+    fwhm: float
+
+
+def lines(library, count=40):
+    make = FlatLine if library == "register_dataclass" else Line
+    return [make(1.0 + n, n / 7, 2.0 + random.random()) for n in range(count)]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -54,6 +54,42 @@ def flatten_beside_marked(library):
     return call
 
 
+def flatten_deriving(library):
+    return functools.partial(jax.tree.flatten, sw.register_model(models.lines(library)))
+
+
+def unflatten_deriving(library):
+    leaves, treedef = jax.tree.flatten(sw.register_model(models.lines(library)))
+    return functools.partial(treedef.unflatten, leaves)
+
+
+def jit_deriving(library):
+    jit, name = (jax.jit, "fwhm") if library == PEER else (sw.jit, "sigma")
+    total = jit(
+        lambda lines: jax.numpy.stack(
+            [getattr(each, name) + each.flux + each.centre for each in lines]
+        ).sum()
+    )
+    return finished(total, sw.register_model(models.lines(library)))
+
+
+def registering(which):
+    """Each call proves every instance afresh, since `register_model` trusts no earlier proof."""
+    numbers = [(1.0 + n, n / 7, 2.0 + n / 9) for n in range(10_000)]
+    construct = lambda: [models.Line(*each) for each in numbers]
+    return (
+        construct if which == "constructing" else functools.partial(sw.register_model, construct())
+    )
+
+
+def first_read(which):
+    line = sw.register_model(models.Line(1.0, 0.0, 2.0))
+    leaves, treedef = jax.tree.flatten(line)
+    if which == "constructing":
+        return lambda: models.Line(*leaves).sigma
+    return lambda: treedef.unflatten(leaves).sigma
+
+
 def flatten_with_paths(library):
     return functools.partial(jax.tree.flatten_with_path, build(library))
 
@@ -192,6 +228,11 @@ WORK = {
     "flatten, a static dataclass": functools.partial(flatten_holding, models.Settings()),
     "flatten, a chain 60 deep": flatten_chain,
     "flatten, beside a marked instance": flatten_beside_marked,
+    "flatten, a class that computes": flatten_deriving,
+    "unflatten, a class that computes": unflatten_deriving,
+    "jit call, a class that computes": jit_deriving,
+    "10,000 instances that compute": registering,
+    "first read of a derived attribute": first_read,
     "flatten with paths": flatten_with_paths,
     "unflatten": unflatten,
     "tree.map": tree_map,
@@ -224,6 +265,11 @@ NATIVE_ROWS = [
     Row("flatten, a static dataclass", "sapwood", PEER, 0.6, 1.0),
     Row("flatten, a chain 60 deep", "sapwood", PEER),
     Row("flatten, beside a marked instance", "sapwood", PEER),
+    Row("flatten, a class that computes", "sapwood plain", PEER, 0.8),
+    Row("unflatten, a class that computes", "sapwood plain", PEER),
+    Row("jit call, a class that computes", "sapwood plain", PEER),
+    Row("10,000 instances that compute", "register_model", "constructing", 0.1),
+    Row("first read of a derived attribute", "rebuilt", "constructing"),
     Row("flatten with paths", "sapwood", PEER, 0.85, 1.0),
     Row("unflatten", "sapwood", PEER, 5, 8),
     Row("unflatten", "sapwood slots", PEER, 10, 15),
@@ -244,5 +290,7 @@ PYTHON_ROWS = [
     Row("unflatten", "sapwood", "Equinox", 0.6, 1.0),
     Row("unflatten", "sapwood plain", "Equinox", 0.6, 1.0),
     Row("jit call, 81 Python floats", "sapwood plain", PEER),
+    Row("flatten, a class that computes", "sapwood plain", PEER),
+    Row("10,000 instances that compute", "register_model", "constructing", 0.1),
     Row("unravel, unconstrained", "mixed bounds", "no bounds", 1 / 3),
 ]

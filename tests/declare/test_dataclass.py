@@ -56,10 +56,10 @@ def test_leaves_are_fields_in_order_then_undeclared_by_name():
         shared: ClassVar[int] = 0
 
     one, other = Odd(1, 2), Odd(1, 2)
-    one.y, one.b = 4, 3
-    other.b, other.y = 3, 4
+    one.y, one._b = 4, 3
+    other._b, other.y = 3, 4
     assert leaves(one) == [1, 2, 3, 4]
-    assert sw.paths(one) == ["z", "a", "b", "y"]
+    assert sw.paths(one) == ["z", "a", "_b", "y"]
     assert structure(one) == structure(other)
     assert vars(rebuilt(one)) == vars(one)
 
@@ -287,6 +287,15 @@ def test_replace_leaves_caches_behind(options):
     assert original.replace(hits=6).hits == 6
 
 
+def test_an_init_false_field_that_follows_nothing_is_a_leaf():
+    @sw.dataclass
+    class Counter:
+        x: Any
+        count: Any = sw.field(init=False, default=0)
+
+    assert leaves(Counter(1.0)) == [1.0, 0]
+
+
 @sw.dataclass(frozen=True, rerun_post_init=True)
 class Square:
     side: Any
@@ -483,12 +492,3 @@ def test_a_stored_treedef_with_a_field_that_has_no_slot_now():
     stored = pickle.dumps(jax.tree.structure(Slotted(1.0))).replace(b"width", b"sigma")
     with raises(sw.DeclarationError, "Slotted", "sigma", "no slots"):
         pickle.loads(stored)
-
-
-def test_an_init_false_field_that_follows_nothing_is_a_leaf():
-    @sw.dataclass
-    class Counter:
-        x: Any
-        count: Any = sw.field(init=False, default=0)
-
-    assert leaves(Counter(1.0)) == [1.0, 0]

@@ -522,8 +522,6 @@ def test_a_fresh_process_needs_only_the_classes_and_imports_nothing(tmp_path):
         import lines
         attempt()
         sw.register_model(lines.Line)
-        attempt()
-        sw.register_model(lines.Line, derived=True)
         before = set(sys.modules)
         [line] = attempt()
         print("loaded", set(sys.modules) - before)
@@ -533,5 +531,4 @@ def test_a_fresh_process_needs_only_the_classes_and_imports_nothing(tmp_path):
     other = "python" if sw.backend == "native" else sw.backend
     lines = run_script(tmp_path, loading, SAPWOOD_BACKEND=other).splitlines()
     assert "Import lines" in lines[0] and "register_model(Line)" in lines[1]
-    assert "register_model(Line, derived='sigma')" in lines[2]
-    assert (lines[3], lines[-1]) == ("loaded set()", "[2.] ['fwhm']")
+    assert (lines[2], lines[-1]) == ("loaded set()", "[2.] ['fwhm']")

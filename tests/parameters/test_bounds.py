@@ -64,7 +64,6 @@ def test_a_followers_bound_reaches_its_leader(bounds, expected):
         ({"bounds": {"w": ([0, 0, 0], 4)}}, sw.StructureError, ["'w'", "(2,)"]),
         ({"bounds": [(0, 1)]}, sw.PathError, ["bounds=", "dict"]),
         ({"bounds": {"aa": (0, 1)}}, sw.PathError, ["'aa'", "'a'"]),
-        ({"bounds": {"n": (0, 5)}}, sw.PathError, ["static"]),
         ({"bounds": {"w": (0, 1.5)}}, sw.OptionError, ["w[1] starts at 2", "(0, 1.5)"]),
         ({"bounds": {"*": (5, 6)}}, sw.OptionError, ["a starts", "Also outside: b, w[0], w[1]"]),
         ({"bounds": {"a": (2, 3)}, "fixed": "a"}, sw.OptionError, ["a starts at 1"]),

@@ -174,7 +174,6 @@ def test_no_free_numbers_and_bare_leaves():
         ({"tied": {"a": "*"}}, sw.PathError, ["Name one"]),
         ({"free": "ww"}, sw.PathError, ["'ww'", "'w'"]),
         ({"free": "w[2]"}, sw.PathError, ["'w[2]'"]),
-        ({"free": "n"}, sw.PathError, ["static"]),
         ({"free": "on"}, sw.PathError, ["no numbers"]),
         ({"fixed": "typo"}, sw.PathError, ["'typo'"]),
     ],

@@ -12,7 +12,17 @@ import numpy as np
 import pytest
 import scipy.interpolate
 from numpy.random import default_rng
-from support import Bag, assert_close, class_with, leaves, options_in, raises, rebuilt, structure
+from support import (
+    Bag,
+    assert_close,
+    assert_same_tree,
+    class_with,
+    leaves,
+    options_in,
+    raises,
+    rebuilt,
+    structure,
+)
 
 import sapwood as sw
 
@@ -188,7 +198,7 @@ def test_layers_that_make_their_own_weights(signature, body, args):
     layer = sw.register_model(made(signature, body, *args))
     trained = jax.tree.map(lambda x: x + 1, layer)
     layer.w = trained.w
-    np.testing.assert_equal(rebuilt(layer).w, trained.w)
+    assert_same_tree(rebuilt(layer).w, trained.w)
     assert sw.Parameters(layer).size == sum(map(np.size, leaves(layer)))
 
 

@@ -14,6 +14,7 @@ START = f"""
     from stored_moved import Line, Table, Tangled, start, total
     folder = pathlib.Path({str(TESTS / "stored" / "v1")!r})
     load = lambda name: pickle.loads((folder / f"{{name}}.pickle").read_bytes())
+    PATHS = "[0].fwhm [0].sigma [0].index [1].amp [1].alpha [2].stages.a [2].stages.z".split()
     FITTED = [14, 12, 11, 16, 13, 12, 11]
 """
 
@@ -34,7 +35,8 @@ def test_stored_models_open_whole_with_no_step(tmp_path, before):
         for model in models:
             sw.save("again.json", model)
             for each in (model, pickle.loads(pickle.dumps(model)), sw.load("again.json")):
-                assert jax.tree.leaves(each) == FITTED, jax.tree.leaves(each)
+                assert [sw.get(each, path) for path in PATHS] == FITTED
+                assert sorted(sw.paths(each)) == sorted(PATHS)
             assert jax.jit(lambda m: m[0].sigma)(model) == 12
         assert jax.tree.structure(models[1]) == treedef
         assert jax.jit(lambda packed: total(packed.unpack()))(load("moved-packed")) == sum(FITTED)

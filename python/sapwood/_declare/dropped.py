@@ -68,7 +68,10 @@ def _supply(obj: object, name: str, rules: ClassRules) -> Any:
         with _compat.outside_any_trace():  # The instance may outlive a running trace.
             value = rules.told.factories[name]()
     elif name in rules.derived or name in rules.told.computed:
-        return _ABSENT if _is_being_built(obj) else deriving.compute(obj, name).get(name, _ABSENT)
+        if _is_being_built(obj):
+            return _ABSENT
+        derived = deriving.read_quickly(obj, rules, name) or deriving.compute(obj, name)
+        return derived.get(name, _ABSENT)
     elif field and rules.is_dropped(name) and has_default(field):
         value = default_of(field)
     else:
@@ -174,9 +177,10 @@ class _FillsDict(WrappedMethod):
     def __call__(self, obj: Any, /, *args: Any) -> Any:
         if args[0] == "__dict__" and type(obj) in classes.registered:
             rules, stored = classes.rules_for(obj), introspection.stored_attributes(obj)
-            if rules.derived.isdisjoint(stored):
+            derived = rules.derived | (rules.told.computed - rules.kept_anyway)
+            if derived.isdisjoint(stored):
                 # Code that only passes over the attributes must not fail for one that it ignores.
-                for name in sorted(rules.derived):
+                for name in sorted(derived):
                     if name not in introspection.stored_attributes(obj):
                         with contextlib.suppress(SapwoodError):
                             _supply(obj, name, rules)

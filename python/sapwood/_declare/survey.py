@@ -151,7 +151,7 @@ class Survey:
         for pair in pairs:
             cls = type(item := pair[1])
             if (is_plain := plain.get(cls)) is None:
-                is_plain = plain[cls] = _has_only_a_dict(cls)
+                is_plain = plain[cls] = introspection.has_only_a_dict(cls) and classes.is_part(item)
             if is_plain:
                 stored = item.__dict__
                 groups[(cls, *stored, *map(type, stored.values()))].append(pair)
@@ -303,20 +303,6 @@ class Survey:
             if failed.isdisjoint(type(each.value) for each in place.lineage())
         }
         return [cls for cls in self.attributes if cls in fit]
-
-
-def _has_only_a_dict(cls: type) -> bool:
-    is_ordinary = (
-        introspection.find_in_mro(cls, "__getattribute__") is vars(object)["__getattribute__"]
-    )
-    return (
-        is_ordinary
-        and introspection.find_in_mro(cls, "__dict__")
-        is introspection.dict_descriptor(cls)
-        is not None
-        and not introspection.slot_descriptors(cls)
-        and (cls in classes.registered or classes.can_register(cls))
-    )
 
 
 def _is_users_class(cls: type) -> bool:

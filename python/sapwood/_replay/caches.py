@@ -23,6 +23,7 @@ from sapwood._rules.constructors import constructor_of
 
 _BUILDERS = ("__init__", "__post_init__", "__attrs_post_init__", "__setstate__", "__del__")
 _MOST_TRIED = 40
+_NAMES_OF_CACHES = frozenset({"cache", "cached", "memo"})
 
 
 class _Verdict(enum.Enum):
@@ -189,11 +190,10 @@ def sort_filled(
                 name
             )  # A method brings it up to date, but no transform would call that.
         elif not verdicts:
-            start = filled[name]
-            is_blank = start is ABSENT or running.is_empty(start)
-            is_untried = bool(_fillers(cls, name, start)) and (
-                is_private or (not (is_layer or makes_weights) and type(value) is not list)
-            )
-            if is_untried or (is_blank and (is_private or "cache" in str(name).lower())):
+            is_untried = bool(_fillers(cls, name, filled[name]))
+            may_be_state = is_layer or makes_weights or type(value) is list
+            is_set_aside = is_private and running.is_empty(filled[name])
+            is_called_one = not _NAMES_OF_CACHES.isdisjoint(str(name).lower().split("_"))
+            if (is_untried and (is_private or not may_be_state)) or is_set_aside or is_called_one:
                 doubtful.append(name)
     return Sorted(caches, [name for name in doubtful if name not in caches])

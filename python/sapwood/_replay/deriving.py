@@ -1,15 +1,18 @@
 """Gives a rebuilt instance its derived attributes, when one of them is read."""
 
+import contextlib
 import types
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from sapwood import _compat
-from sapwood._replay import evaluating, proof, recipes, running
+from sapwood._replay import evaluating, proof, recipes, running, shortcuts
 from sapwood._replay.replayer import Replayer
 from sapwood._rules import classes, introspection, leaves, split
 from sapwood._rules.roles import ClassRules
+
+_MOST_QUICK_READS = 4096
 
 
 def is_safe_to_keep(value: object) -> bool:
@@ -36,6 +39,52 @@ def _attach(
         descriptor.__set__(scratch, descriptor.__get__(obj))
     if pins := split.pins_of(obj):
         split.pin(scratch, pins)
+
+
+class _QuickRead(NamedTuple):
+    """How to fill in the instances that share a key of `shortcuts`, for as long as the rules last."""
+
+    shortcut: shortcuts.Shortcut
+    names: tuple[Any, ...]
+    watch: proof.Watch | None
+
+    def fill(self, stored: dict[Any, Any]) -> dict[Any, Any] | None:
+        """The result is None for anything unusual, which the general way then deals with."""
+        made: dict[Any, Any] = {}
+        if running.attempt(lambda: made.update(self.shortcut.made_from(stored))):
+            return None
+        get_inputs = self.shortcut.get_inputs
+        with contextlib.suppress(KeyError, ValueError):
+            if get_inputs(made) == get_inputs(stored):
+                stored.update(derived := {name: made[name] for name in self.names})
+                if self.watch:
+                    proof.note_values(self.watch, tuple([stored[n] for n in self.watch.names]))
+                return derived
+        return None
+
+
+def _quick_read(obj: object, rules: ClassRules, stored: dict[Any, Any]) -> _QuickRead | None:
+    recipe, cls = recipes.recipe_for(obj), type(obj)
+    names = tuple(name for name in recipe.made if name in rules.derived)
+    is_usual = rules is classes.rules_for(obj) and rules.derived.isdisjoint(stored)
+    is_usual &= not (classes.findings_of(cls).draws or rules.told.factories)
+    shortcut = shortcuts.shortcut_for(cls, recipe, stored) if is_usual else None
+    return shortcut and _QuickRead(shortcut, names, proof.watch_for(rules, [*stored, *names]))
+
+
+def read_quickly(obj: Any, rules: ClassRules, name: str) -> dict[Any, Any] | None:
+    """As `compute`, for an instance of atoms. The result is None for any other."""
+    if not rules.has_only_a_dict or _compat.under_trace():
+        return None
+    stored = obj.__dict__
+    if (key := shortcuts.key_of(stored)) is None:
+        return None
+    if key not in rules.quick_reads:
+        if len(rules.quick_reads) >= _MOST_QUICK_READS:
+            rules.quick_reads.clear()
+        rules.quick_reads[key] = _quick_read(obj, rules, stored)
+    quick: _QuickRead | None = rules.quick_reads.get(key)
+    return quick.fill(stored) if quick and name in quick.names else None
 
 
 def compute(obj: object, name: str) -> dict[Any, Any]:

@@ -6,8 +6,6 @@ assignment is noticed, and an instance that is as it was costs a digest.
 
 import collections
 import contextlib
-import itertools
-import operator
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -18,13 +16,11 @@ from sapwood import _compat
 from sapwood._backend import core
 from sapwood._by_id import forget_with
 from sapwood._errors import first_line
-from sapwood._replay import batches, evaluating, keeping, recipes, running, sandbox
+from sapwood._replay import batches, evaluating, keeping, recipes, running, sandbox, shortcuts
 from sapwood._replay.comparing import ABSENT, Comparison
-from sapwood._replay.recipe import Recipe
 from sapwood._replay.refusals import Problem
 from sapwood._replay.replayer import Replayer
 from sapwood._rules import classes, introspection, leaves
-from sapwood._rules.constructors import constructor_of
 from sapwood._rules.roles import ClassRules
 from sapwood._rules.wording import show
 
@@ -71,7 +67,7 @@ def _forget_proofs(address: int) -> None:
         core.forget_proof(token)
 
 
-def _note(watch: Watch, values: tuple[Any, ...]) -> None:
+def note_values(watch: Watch, values: tuple[Any, ...]) -> None:
     token, objects = core.note_proof(watch, values)
     for each in objects:
         if (address := id(each)) not in _by_address:
@@ -89,7 +85,7 @@ def _note(watch: Watch, values: tuple[Any, ...]) -> None:
 def _note_instance(obj: object, rules: ClassRules) -> None:
     stored = introspection.stored_attributes(obj)
     if watch := watch_for(rules, stored):
-        _note(watch, tuple(map(stored.__getitem__, watch.names)))
+        note_values(watch, tuple(map(stored.__getitem__, watch.names)))
 
 
 def note_rebuilt_under_trace(obj: object) -> None:
@@ -263,46 +259,26 @@ def prove_alike(instances: Sequence[Any], rules: ClassRules) -> list[Any]:
     This is `prove` without its lookups. The result has those that need `prove` after all.
     """
     first = instances[0]
-    recipe: Recipe = recipes.recipe_for(first, rules)
-    rules = rules.for_instance(first)
-    cls: Any = type(first)
-    watch = watch_for(rules, vars(first))
-    homes, constructor = recipe.arguments.homes, constructor_of(cls)
-    names = [name for name in vars(first) if name in rules.derived]
+    stored, own_rules = vars(first), rules.for_instance(first)
+    watch = watch_for(own_rules, stored)
+    caches = classes.findings_of(type(first)).caches
+    names = [name for name in stored if name in own_rules.derived - caches]
     if not (watch and names):
         return []
-    whole = {
-        slot.parameter: home.attribute
-        for slot, home in homes.items()
-        if slot.index is None and home.key is ABSENT and home.attribute not in names
-    }
-    if len(whole) < len(homes) or recipe.arguments.made_up or not whole or not recipe.can_run:
+    shortcut = shortcuts.shortcut_for(type(first), recipes.recipe_for(first, rules), stored)
+    if not shortcut:
         return list(instances[1:])
-    args, kwargs = constructor.arguments(whole)
-    ordinary = (
-        n for n, each in constructor.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD
-    )
-    args += [kwargs.pop(name) for name in list(itertools.takewhile(kwargs.__contains__, ordinary))]
-    if kwargs or not all(name in vars(first) for name in args):
-        return list(instances[1:])
-    get_args, get_derived, get_watched = (_getter(each) for each in (args, names, watch.names))
-    init, new, note, others = cls.__init__, object.__new__, core.note_proof, []
-    remaining = iter(instances)
+    get_derived, get_watched = shortcuts.getter(names), shortcuts.getter(watch.names)
+    made_from, note, remaining, others = shortcut.made_from, core.note_proof, iter(instances), []
 
     def prove_remaining() -> None:
         for obj in remaining:
-            others.append(obj)
-            stored, scratch = obj.__dict__, new(cls)
-            init(scratch, *get_args(stored))
-            if get_derived(scratch.__dict__) == get_derived(stored):
+            others.append(obj)  # It stays there if the constructor raises.
+            stored = obj.__dict__
+            if get_derived(made_from(stored)) == get_derived(stored):
                 note(watch, get_watched(stored))
                 others.pop()
 
     with sandbox.KeptRandomState(), _compat.outside_any_trace():
         running.attempt(prove_remaining)
     return [*others, *remaining]
-
-
-def _getter(names: Sequence[Any]) -> Any:
-    """This is like `itemgetter`, but its result is a tuple even for one name."""
-    return operator.itemgetter(*names) if names[1:] else lambda stored: (stored[names[0]],)

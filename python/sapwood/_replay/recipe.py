@@ -15,6 +15,7 @@ class Recipe:
         arguments: How to call the constructor.
         can_run: Whether that works. It is also False if there was no need to try.
         problem: Why such an instance is refused, if it is.
+        made: What the constructor sets, in its order.
         follows: For each derived attribute, the arguments whose smallest move changes it.
         may_follow: For each that changes at all, also those that decide a far branch.
         irregular: Those of them that change in more than their numbers.
@@ -34,6 +35,7 @@ class Recipe:
         edits_parts: Whether the constructor changes a part that it is given.
         drops_arguments: Whether a replay relies on a default, or on a made-up value.
         suits_any_settings: Whether instances with other settings need no look.
+        is_provisional: Whether the constructor has rejected the numbers, so nothing was found.
         example: Numbers that the constructor takes together, to stand in for tracers.
         ways: What `tracing` and `batches` have tried, for arguments of certain shapes.
     """
@@ -41,6 +43,7 @@ class Recipe:
     def __init__(self, arguments: Arguments, can_run: bool = True) -> None:
         self.arguments, self.can_run = arguments, can_run
         self.problem: Problem | None = None
+        self.made: tuple[Any, ...] = ()
         self.follows: dict[Any, set[Any]] = {}
         self.may_follow: dict[Any, set[Any]] = {}
         self.irregular: set[Any] = set()
@@ -58,6 +61,7 @@ class Recipe:
         self.unexplained: set[Any] = set()
         self.noise: dict[Any, dict[Path, Kind]] = {}
         self.edits_parts = self.drops_arguments = self.suits_any_settings = False
+        self.is_provisional = False
         self.example: dict[Path, Any] = {}
         self.ways: dict[Any, Any] = {}
 

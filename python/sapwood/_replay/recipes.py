@@ -99,6 +99,11 @@ def _study(obj: object, rules: ClassRules, kept: dict[Any, Any], traced: set[Any
     example = {at: x for at, x in defaults.items() if type(x) is float} | findings.example
     concrete = replayer.with_examples(kept, example)
     held, search = concrete | replayer.with_examples(derived, {}), Search(cls, concrete, traced)
+    if search.base.error and (rules.derived | rules.told.computed) - stored.keys() and not derived:
+        # This is a rebuilt instance, whose numbers may be those of a gradient. Only a read fails.
+        recipe = Recipe(Arguments(dict(homes), {}))
+        recipe.is_provisional = True
+        return recipe
     if search.base.error:
         return without_replay(rules, held, search.base.error)
     recipe = Study(rules, held, search).recipe
@@ -214,7 +219,7 @@ def recipe_for(obj: object, rules: ClassRules | None = None, is_real: bool = Tru
         return Recipe(Arguments({}, {}), can_run=False)
     finally:
         active.discard(cls)
-    if recipe.problem and not is_built_per_sample(cls):
+    if recipe.is_provisional or (recipe.problem and not is_built_per_sample(cls)):
         return recipe
     if len(known) > _MOST_KEPT:
         known.clear()

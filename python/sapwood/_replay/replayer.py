@@ -46,7 +46,7 @@ def with_examples(values: Mapping[Any, Any], example: Mapping[Path, Any]) -> dic
     """The values, with numbers in the place of tracers."""
 
     def concrete(value: Any, path: Path) -> Any:
-        is_abstract = running.is_tracer(value) or isinstance(value, jax.ShapeDtypeStruct)
+        is_abstract = running.is_tracer(value) or leaves.is_abstract(value)
         return stand_in(value, example.get(path)) if is_abstract else value
 
     return running.mapped(dict(values), concrete)  # type: ignore[no-any-return]

@@ -105,8 +105,11 @@ def holds_placeholders(obj: object, rules: ClassRules) -> bool:
     """Whether a leaf of the instance is no data, as the axes of a `vmap` are."""
     stored = introspection.stored_attributes(obj)
     names = stored.keys() if rules.traces_all else stored.get(TRACED_NAMES, ())
-    held = (x for name in names for x in contents.innermost_items(stored.get(name)))
-    return any(type(x) in (object, jax.ShapeDtypeStruct) for x in held)
+    held = (item for name in names for item in contents.innermost_items(stored.get(name)))
+    others = [item for item in held if not (item is None or leaves.is_numeric(item))]
+    if rules.traces_all:  # A field may hold a string or a function for use on the host.
+        return any(type(item) is object or leaves.is_abstract(item) for item in others)
+    return not all(map(_compat.is_node, others))
 
 
 def is_tracer(value: object) -> bool:

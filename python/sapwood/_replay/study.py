@@ -68,6 +68,7 @@ class Study:
         recipe = self.recipe = Recipe(search.arguments)
         recipe.noise, recipe.random, recipe.bound = moves.noise, moves.random, moves.bound
         recipe.edits_parts, recipe.sometimes_float = search.edits_parts, moves.sometimes_float
+        recipe.made = tuple(self.made)
         self.mismatches = moves.unlike(held, search.base)
         self.by_stored = {slot: moves.by(slot) for slot in search.homes}
         self.by_dropped = dict(self._move_dropped())

@@ -28,6 +28,7 @@ class Registration:
 
     def __init__(self, cls: type, start_afresh: Callable[[type], None]) -> None:
         self.cls, self.slots = cls, introspection.slot_descriptors(cls)
+        introspection.known_descriptors[cls] = self.slots, introspection.dict_descriptor(cls)
         self.start_afresh = start_afresh
         """This applies a change in what is known of the class."""
         self.own_options: dict[str, Option] = {}

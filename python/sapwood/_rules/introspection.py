@@ -21,6 +21,9 @@ _HEAP_TYPE = 1 << 9
 _LIBRARIES = frozenset({"jax", "jaxlib", "ml_dtypes", "numpy", "sapwood"})
 _STDLIB_FOLDER = os.path.dirname(enum.__file__)
 
+known_descriptors: dict[type, tuple[tuple[Any, ...], Any]] = {}
+"""The slots and the dict's descriptor of each registered class, which lives for ever anyway."""
+
 
 def find_in_mro(cls: type, name: object, default: Any = None) -> Any:
     """A class attribute as it was written, with no descriptor run."""
@@ -112,8 +115,9 @@ def compares_by_identity(cls: type) -> bool:
 def is_cached_property(cls: type, name: object) -> bool:
     """Whether the attribute is a `cached_property`, or another library's copy of one."""
     member = find_in_mro(cls, name)
-    bases = () if member is None else type(member).__mro__
-    return any(base.__name__.replace("_", "").lower() == "cachedproperty" for base in bases)
+    return member is not None and any(
+        base.__name__.replace("_", "").lower() == "cachedproperty" for base in type(member).__mro__
+    )
 
 
 def dict_descriptor(cls: type) -> Any:
@@ -134,6 +138,14 @@ def slot_descriptors(cls: type) -> tuple[Any, ...]:
         for member in vars(base).values()
         if isinstance(member, types.MemberDescriptorType) and member.__objclass__ is base
     )
+
+
+def has_only_a_dict(cls: type) -> bool:
+    """Whether `obj.__dict__` has all that an instance stores, and reading it runs no user's code."""
+    descriptor = dict_descriptor(cls)
+    is_ordinary = find_in_mro(cls, "__getattribute__") is object.__getattribute__
+    is_reachable = descriptor is not None and find_in_mro(cls, "__dict__") is descriptor
+    return is_ordinary and is_reachable and not slot_descriptors(cls)
 
 
 def slot_for(cls: type, name: object) -> Any:
@@ -179,7 +191,9 @@ def is_library_class(cls: type) -> bool:
 
 def stored_attributes(obj: object) -> dict[Any, Any]:
     """A copy of what the instance stores, slots first, read without running its code."""
-    return read_attributes(obj, slot_descriptors(type(obj)), dict_descriptor(type(obj)))
+    cls = type(obj)
+    descriptors = known_descriptors.get(cls) or (slot_descriptors(cls), dict_descriptor(cls))
+    return read_attributes(obj, *descriptors)
 
 
 def read_attributes(obj: object, slots: tuple[Any, ...], descriptor: Any) -> dict[Any, Any]:

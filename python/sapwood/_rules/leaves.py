@@ -46,6 +46,11 @@ def is_array(value: object) -> bool:
     return isinstance(value, _compat.ARRAY_TYPES)
 
 
+def is_abstract(value: object) -> bool:
+    """Whether the value only describes an array, as the leaves that `eval_shape` gives do."""
+    return isinstance(value, jax.ShapeDtypeStruct | jax.core.ShapedArray)
+
+
 def is_numpy_scalar(value: object) -> bool:
     """Whether the value is one of NumPy's own numbers, or of a JAX extension such as bfloat16."""
     if not isinstance(value, np.generic):

@@ -1,0 +1,73 @@
+"""The quick way to replay an instance that holds only numbers and other atoms.
+
+Most parts of a large model are such instances. All that the general way looks up for each of them is
+worked out here once: which attributes to pass, and which to take back.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from sapwood._replay.comparing import ABSENT
+from sapwood._replay.recipe import Recipe
+from sapwood._rules import leaves
+from sapwood._rules.constructors import constructor_of
+
+_are_atoms = leaves.ATOMS.issuperset
+
+
+def getter(names: Sequence[Any]) -> Callable[[Mapping[Any, Any]], tuple[Any, ...]]:
+    """This is like `itemgetter`, but its result is a tuple even for one name."""
+    if len(names) > 1:
+        return operator.itemgetter(*names)
+    return lambda stored: tuple([stored[name] for name in names])
+
+
+def key_of(stored: Mapping[Any, Any]) -> tuple[Any, ...] | None:
+    """What instances of one recipe have in common, if they hold only atoms and tuples of those."""
+    key: list[Any] = [*stored]
+    for value in stored.values():
+        cls = type(value)
+        if cls is tuple and _are_atoms(map(type, value)):
+            key.append(tuple([float if type(x) is float else (type(x), x) for x in value]))
+        elif cls in leaves.ATOMS:
+            key.append(cls if cls is float else (cls, value))
+        else:
+            return None
+    return tuple(key)
+
+
+class Shortcut:
+    """Calls the constructor with the attributes that are its arguments, outside of any sandbox."""
+
+    def __init__(self, cls: Any, positional: list[Any], by_keyword: dict[str, Any]) -> None:
+        self._cls, self._init, self._by_keyword = cls, cls.__init__, by_keyword
+        self._get_args = getter(positional)
+        self.get_inputs = getter([*positional, *by_keyword.values()])
+
+    def made_from(self, stored: Mapping[Any, Any]) -> dict[Any, Any]:
+        scratch = object.__new__(self._cls)
+        if self._by_keyword:
+            keywords = {name: stored[home] for name, home in self._by_keyword.items()}
+            self._init(scratch, *self._get_args(stored), **keywords)
+        else:
+            self._init(scratch, *self._get_args(stored))
+        return scratch.__dict__  # type: ignore[no-any-return]
+
+
+def shortcut_for(cls: Any, recipe: Recipe, stored: Mapping[Any, Any]) -> Shortcut | None:
+    """There is one if each argument is a whole attribute, and nothing leads back to the instance."""
+    constructor, homes = constructor_of(cls), recipe.arguments.homes
+    whole = {
+        s.parameter: h.attribute for s, h in homes.items() if s.index is None and h.key is ABSENT
+    }
+    is_simple = len(whole) == len(homes) and not (recipe.arguments.made_up or recipe.bound)
+    is_simple &= recipe.can_run and not (recipe.problem or recipe.is_provisional or recipe.optional)
+    is_simple &= constructor.starred not in whole and all(map(str.isidentifier, whole))
+    if not is_simple or not all(name in stored for name in whole.values()):
+        return None
+    parameters = constructor.parameters.values()
+    ordered = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    positional = list(itertools.takewhile(whole.__contains__, ordered))
+    return Shortcut(cls, [whole.pop(name) for name in positional], whole)
