@@ -57,8 +57,22 @@ class FlatLine:
     fwhm: float
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class StoredLine:
+    """This has the same attributes, all of which are leaves."""
+
+    flux: float
+    centre: float
+    fwhm: float
+    sigma: float = 1.0
+    height: float = 1.0
+
+
 def lines(library, count=40):
-    make = FlatLine if library == "register_dataclass" else Line
+    make = {"register_dataclass": StoredLine, "that of its arguments alone": FlatLine}.get(
+        library, Line
+    )
     return [make(1.0 + n, n / 7, 2.0 + random.random()) for n in range(count)]
 
 

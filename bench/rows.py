@@ -64,12 +64,8 @@ def unflatten_deriving(library):
 
 
 def jit_deriving(library):
-    jit, name = (jax.jit, "fwhm") if library == PEER else (sw.jit, "sigma")
-    total = jit(
-        lambda lines: jax.numpy.stack(
-            [getattr(each, name) + each.flux + each.centre for each in lines]
-        ).sum()
-    )
+    jit = jax.jit if library == PEER else sw.jit
+    total = jit(lambda lines: jax.numpy.stack([each.height + each.centre for each in lines]).sum())
     return finished(total, sw.register_model(models.lines(library)))
 
 
@@ -266,6 +262,7 @@ NATIVE_ROWS = [
     Row("flatten, a chain 60 deep", "sapwood", PEER),
     Row("flatten, beside a marked instance", "sapwood", PEER),
     Row("flatten, a class that computes", "sapwood plain", PEER, 0.8),
+    Row("flatten, a class that computes", "sapwood plain", "that of its arguments alone"),
     Row("unflatten, a class that computes", "sapwood plain", PEER),
     Row("jit call, a class that computes", "sapwood plain", PEER),
     Row("10,000 instances that compute", "register_model", "constructing", 0.1),

@@ -57,7 +57,7 @@ def galaxy(motion, **regions):
         )
         for name, (continuum, alpha, nitrogen) in regions.items()
     }
-    return sw.register_model(model, derived="width", static="rest")
+    return sw.register_model(model, static="rest")
 
 
 def observe():
@@ -80,7 +80,6 @@ def choose_parameters(data, start_from=None):
         start = sw.load(start_from, like=start, missing="keep")
     return sw.Parameters(
         start,
-        shared=True,
         tied={f"{name}.weak.flux": third_of_strong(name) for name in data},
         bounds={"**.flux": (0, None), "**.dispersion": (10, 500)},
     )
