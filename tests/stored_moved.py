@@ -52,7 +52,7 @@ def write(folder):
     sw.save(folder / "moved.json", fitted)
     jax.config.update("jax_hlo_source_file_canonicalization_regex", ".*/")  # record no folder
     exported = jax.export.export(jax.jit(total), platforms=["cpu"])(jax.tree.map(np.float32, model))
-    with (folder / "moved.exported").open("xb") as file:
+    with (folder / f"moved-jax-{jax.__version__}.exported").open("xb") as file:
         file.write(exported.serialize())
 
 

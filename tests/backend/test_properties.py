@@ -58,6 +58,7 @@ def contents(value):
 @given(ANY_TREE)
 def test_a_rebuild_runs_no_user_code_and_loses_nothing(recipe):
     tree = accepted(recipe)
+    recipes.constructed.clear()  # The first flatten of a class may replay its constructor.
     assert contents(rebuilt(tree)) == contents(tree)
     assert structure(rebuilt(tree)) == structure(tree)
     assert recipes.constructed == []

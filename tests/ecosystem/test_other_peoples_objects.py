@@ -49,7 +49,7 @@ def test_astropy_units(number):
             refuses()
     assert sw.Parameters(far, fixed="b").unravel(np.ones((3, 1))).b.unit == u.km
     assert sw.Parameters(Pair(1.0, far.b.to_value("km"))).size == 1 + np.size(number)
-    with pytest.warns(sw.SapwoodWarning, match="Holder.held has the unit km"):
+    with raises(sw.LeafError, "Holder.held has the unit km", "dynamic="):
         through_jit(sw.register_model(holder_class()(1.0, far.b)))
 
 
@@ -77,12 +77,12 @@ def test_pydantics_record_of_set_fields_does_not_split_structures():
     assert round_trip(Line(slope=2.0)).model_dump() == {"slope": 2, "offset": 0}
 
 
-def test_floats_in_a_msgspec_struct_warn():
+def test_floats_in_a_msgspec_struct_are_refused_by_a_fit():
     class Options(msgspec.Struct, frozen=True):
         gain: float
 
-    with pytest.warns(sw.SapwoodWarning, match="Holder.held holds a Options with floats"):
-        leaves(sw.register_model(holder_class()(1.0, Options(2.0))))
+    with raises(sw.LeafError, "held is a Options with numbers", "fixed='held'"):
+        sw.Parameters(sw.register_model(holder_class()(1.0, Options(2.0))))
 
 
 @pytest.mark.parametrize("declare", [attrs.define, attrs.frozen(cache_hash=True)])
@@ -104,8 +104,13 @@ def test_a_table_that_is_computed_from_the_parameters():
         def __init__(self, step):
             self.step, self.table = step, pd.DataFrame({"x": step * np.arange(3)})
 
-    with pytest.warns(sw.SapwoodWarning, match="Grid stores table"):
-        grid = sw.register_model(Grid(2.0))
-    with raises(sw.CheckError, "computes table"):
-        sw.check(grid)
-    assert sw.update(sw.register_model(grid, derived=True), {"step": 3.0}).table.x[1] == 3
+    assert sw.update(sw.register_model(Grid(2.0)), {"step": 3.0}).table.x[1] == 3
+
+
+def test_an_astropy_model_inside_a_fit_must_be_named():
+    from astropy.modeling.models import Gaussian1D
+
+    model = sw.register_model(holder_class()(1.0, Gaussian1D(1.0, 2.0, 3.0)))
+    with raises(sw.LeafError, "held is a Gaussian1D", "fixed='held'"):
+        sw.Parameters(model)
+    assert sw.Parameters(model, fixed="held").names == ["step"]

@@ -1,6 +1,4 @@
-import collections
 import copy
-import json
 import pickle
 
 import autofit as af
@@ -14,16 +12,15 @@ from autofit.non_linear.fitness import Fitness
 from pages import run_page
 from saved import assert_identical, round_trip
 from support import (
-    TESTS,
     assert_close,
     count_kinds,
     counting,
     leaves,
+    raises,
     rebuilt,
     run_script,
     structure,
     through_jit,
-    warnings_of,
 )
 
 import sapwood as sw
@@ -48,10 +45,10 @@ def at(model, unit=0.6):
     return model.instance_from_unit_vector([unit] * model.prior_count)
 
 
-def test_priors_and_what_derives_from_them_are_traced_and_constants_are_not():
-    assert sw.paths(at(peak())) == ["width", "area"]
-    assert sw.paths(at(peak(width=free() + free()))) == ["width", "area"]
-    assert sw.paths(peak(width=2.0, count=free()).instance_from_vector([1])) == ["count", "area"]
+def test_priors_are_traced_and_constants_are_not():
+    assert sw.paths(at(peak())) == ["width"]
+    assert sw.paths(at(peak(width=free() + free()))) == ["width"]
+    assert sw.paths(peak(width=2.0, count=free()).instance_from_vector([1])) == ["count"]
     assert "fixed by the model" in str(sw.describe(at(peak())))
 
 
@@ -98,7 +95,7 @@ def test_collections_have_readable_paths_also_when_empty():
         af.Collection(listed=af.Collection([peak()]), none=af.Collection(), z=free(), k=2.0)
     )
     instance = through_jit(at(model))
-    assert sw.paths(instance) == ["listed[0].width", "listed[0].area", "z"]
+    assert sw.paths(instance) == ["listed[0].width", "z"]
     assert (len(instance.none), instance.k, instance.listed[0].count) == (0, 2.0, 2)
     assert sw.paths(sw.register_model(af.ModelInstance([1.0]))) == ["[0]"]
 
@@ -232,23 +229,28 @@ def test_a_users_adapter_outranks_the_built_in_one(tmp_path):
     assert "asked" in run_script(tmp_path, source)
 
 
-def verdicts(tmp_path, derived):
-    source = (TESTS / "integrations" / "survey_profiles.py").read_text()
-    by_profile = json.loads(run_script(tmp_path, source, derived).splitlines()[-1])
-    assert len(by_profile) >= 124
-    return collections.Counter(by_profile.values())
+def test_autogalaxys_profiles_follow_their_arguments_with_no_option(tmp_path):
+    source = """
+        import inspect, jax, numpy as np, autogalaxy as ag, sapwood as sw
 
-
-def test_all_but_four_of_autogalaxys_profiles_are_right_or_warned_of(tmp_path):
-    counts = verdicts(tmp_path, derived=False)
-    assert counts.keys() <= {"right", "warned", "wrong"}
-    assert counts["wrong"] <= 4
-
-
-def test_with_derived_true_they_are_right_or_refused_by_name(tmp_path):
-    counts = verdicts(tmp_path, derived=True)
-    assert counts.keys() <= {"right", "refused"}
-    assert counts["refused"] <= 6
+        jax.config.update("jax_enable_x64", True)
+        count = 0
+        for cls in [c for module in (ag.lp, ag.mp, ag.lmp) for _, c in inspect.getmembers(module, inspect.isclass)]:
+            try:
+                model = cls()
+            except TypeError:  # It needs data.
+                continue
+            parameters = inspect.signature(cls.__init__).parameters.values()
+            moved = {p.name: 0.9 * p.default for p in parameters if type(p.default) is float}
+            moved = {name: x for name, x in moved.items() if x and name in vars(model)}
+            found = sw.update(sw.register_model(model), moved)
+            for name, value in vars(cls(**moved)).items():
+                if isinstance(value, float | tuple):
+                    np.testing.assert_allclose(getattr(found, name), value, err_msg=f"{cls} {name}")
+            count += 1
+        print(count)
+    """
+    assert int(run_script(tmp_path, source).split()[-1]) >= 100
 
 
 def disc_model():
@@ -266,14 +268,23 @@ def test_derived_attributes_of_a_model():
     assert sw.Parameters(disc).unravel([1.0]).area == 3
 
 
-def test_a_search_hears_no_warning_but_sapwoods_own_tools_do():
-    disc = sw.register_model(disc_model()).instance_from_vector([2.0])
-    assert warnings_of(lambda: through_jit(disc)) == []
-    assert "see derived=" in str(sw.describe(disc))
-    [warning] = warnings_of(lambda: sw.Parameters(disc))
-    assert "Disc stores area" in warning
-    with pytest.raises(sw.CheckError, match="area"):
-        sw.check(disc)
+def test_they_need_no_option_if_the_constructor_takes_tracers():
+    model = sw.register_model(disc_model())
+    assert jax.grad(lambda d: d.area)(model.instance_from_vector([2.0])).radius == 12
+    assert jax.jit(lambda v: model.instance_from_vector(v))(np.array([1.0])).area == 3
+
+
+def test_a_search_is_neither_refused_nor_sent_to_the_host_but_a_change_is_refused():
+    class Halo:
+        def __init__(self, mass=1.0):
+            self.mass, self.radius = mass, np.cbrt(float(mass))
+
+    halo = sw.register_model(af.Model(Halo, mass=free())).instance_from_vector([1.0])
+    assert "callback" not in str(jax.make_jaxpr(lambda h: h.radius)(halo))
+    for change in (sw.Parameters, lambda h: sw.update(h, {"mass": 8.0})):
+        with raises(sw.DeclarationError, "Halo.radius", "derived='Halo.radius'"):
+            change(halo)
+    assert sw.update(sw.register_model(halo, derived="Halo.radius"), {"mass": 8.0}).radius == 2
 
 
 def test_an_instance_from_path_arguments_is_marked():

@@ -152,6 +152,26 @@ def test_a_setting_may_choose_the_branch_that_computes():
     assert jax.grad(lambda m: m.y)(cls(1.0, "on")).x == 2
 
 
+def test_one_optional_argument_may_be_filled_in_from_another():
+    body = "self.r, self.h = r, h or r / 10\nself.w = w or 2 * self.h"
+    cls = sw.register_model(class_with("r, h=None, w=None", body))
+    assert [sw.paths(cls(1.0, *each)) for each in ([], [3.0], [None, 3.0])] == [
+        ["r"],
+        ["r", "h"],
+        ["r", "w"],
+    ]
+    assert sw.update(cls(1.0, 3.0), {"h": 4.0}).w == 8
+
+
+@pytest.mark.parametrize("fwhm", ["fwhm or 2 * sigma", "2 * sigma if sigma else fwhm"])
+def test_two_that_are_filled_in_from_each_other_are_refused_until_one_is_derived(fwhm):
+    body = f"self.sigma, self.fwhm = sigma or fwhm / 2, {fwhm}"
+    model = class_with("sigma=None, fwhm=None", body)(fwhm=4.0)
+    with raises(sw.DeclarationError, "each other", "derived="):
+        sw.register_model(model)
+    assert sw.update(sw.register_model(model, derived="sigma"), {"fwhm": 6.0}).sigma == 3
+
+
 def test_an_optional_argument_that_was_given_is_a_leaf():
     cls = sw.register_model(
         class_with("r, h=None", "self.r, self.h = r, r / 10 if h is None else h")

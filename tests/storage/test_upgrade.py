@@ -52,14 +52,20 @@ def test_stored_models_open_whole_with_no_step(tmp_path, before):
 
 def test_dynamic_and_shared_bring_back_the_old_leaves(tmp_path):
     source = """
+        import re
+        from sapwood._declare import registry
+        from sapwood._storage import codec
         names = ["Line.sigma", "Line.index", "Tangled.amp", "Table.stages"]
         model = sw.register_model(start(), dynamic=names)
         keys = [jax.tree_util.keystr(key) for key, _ in jax.tree.leaves_with_path(model[0])]
         assert keys == [".fwhm", ".sigma", ".index"]
         assert load("moved-treedef") == jax.tree.structure(model)
         assert sw.Parameters([*model, model[0]], shared=False).names == load("moved-parameters").names
-        blob = bytearray((folder / "moved.exported").read_bytes())
-        assert jax.export.deserialize(blob).call(jax.tree.map(np.float32, model)) == 19
+        blob = (folder / "moved-jax-0.12.2.exported").read_bytes()
+        for part, stored in zip(model, re.findall(rb'[{]"sapwood".*?[]][}]', blob)[::-1], strict=True):
+            assert codec.decode(type(part), registry.load_aux, stored) is jax.tree.structure(part).node_data()[1]
+        if jax.__version_info__[:2] == (0, 12):  # JAX reads its own format for only six months.
+            assert jax.export.deserialize(bytearray(blob)).call(jax.tree.map(np.float32, model)) == 19
     """
     run(tmp_path, source)
 

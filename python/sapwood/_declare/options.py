@@ -120,7 +120,7 @@ def _check_agrees(request: Request, rules: DataclassRules) -> None:
 def _deriving(request: Request, targets: list[type], known: dict[type, set[Any]]) -> list[type]:
     """Those of the classes that could derive the attribute, since it is not their argument."""
     having = [cls for cls in targets if request.name in known[cls]]
-    deriving = [cls for cls in having if request.name not in constructor_of(cls).parameters]
+    deriving = [cls for cls in having if not constructor_of(cls).requires(request.name)]
     if having and not deriving:
         raise OptionError(
             f"derived= names {request.text!r}, which is an argument of {having[0].__name__}'s "

@@ -219,7 +219,8 @@ def prove(obj: object, rules: ClassRules | None = None, is_strict: bool = False)
     stale = (_stale_under_trace if is_traced else _stale)(obj, player, inputs, held) if held else {}
     is_batch = stale.pop(ABSENT, None) is not None
     if stale:
-        _keep_or_refuse(obj, own_rules, stale)
+        if not recipes.keep_optional(obj, rules):
+            _keep_or_refuse(obj, own_rules, stale)
         return False
     keeping.forget(obj)
     if (
@@ -243,10 +244,8 @@ def prove_strictly(obj: object) -> None:
 
 def _keep_or_refuse(obj: object, rules: ClassRules, stale: Mapping[Any, str]) -> None:
     cls, stored = type(obj), introspection.stored_attributes(obj)
-    kept = classes.findings_of(cls).optional.intersection(stale)
-    if not kept and (keeping.was_stored(obj) or recipes.is_built_per_sample(cls)):
-        kept = rules.learnt.intersection(stored)
-    if not (kept := kept & rules.learnt) or not cls.__dictoffset__:
+    is_spared = keeping.was_stored(obj) or recipes.is_built_per_sample(cls)
+    if not (kept := rules.learnt.intersection(stored)) or not is_spared or not cls.__dictoffset__:
         reason = next(iter(stale.values()))
         advice = "To change an argument, use sapwood.update or the constructor, and no assignment"
         raise Problem({name: stored[name] for name in stale}, f"{reason}. {advice}").error(cls)

@@ -12,7 +12,18 @@ import jax
 import numpy as np
 
 from sapwood import _compat
-from sapwood._replay import arguments, batches, keeping, plain, replayer, running, sandbox, tracing
+from sapwood._errors import DeclarationError
+from sapwood._replay import (
+    arguments,
+    batches,
+    keeping,
+    optional,
+    plain,
+    replayer,
+    running,
+    sandbox,
+    tracing,
+)
 from sapwood._replay.arguments import Arguments, Search
 from sapwood._replay.comparing import ABSENT, Comparison
 from sapwood._replay.recipe import Recipe
@@ -21,7 +32,14 @@ from sapwood._replay.running import Path
 from sapwood._replay.study import Study, without_replay
 from sapwood._rules import classes, cycles, introspection, leaves, scanning, split, static_keys
 from sapwood._rules.constructors import constructor_of
-from sapwood._rules.roles import LOOKS_AT_VALUE, TRACED_NAMES, ClassRules, DataclassRules, Role
+from sapwood._rules.roles import (
+    LOOKS_AT_VALUE,
+    TRACED_NAMES,
+    ClassRules,
+    DataclassRules,
+    Role,
+    keep_marker,
+)
 from sapwood._rules.scanning import Holds
 
 _MOST_STUDIED = 16
@@ -192,7 +210,7 @@ def recipe_for(obj: object, rules: ClassRules | None = None, is_real: bool = Tru
         signature = _signature(obj, own_rules, kept)
     except cycles.TooDeep:  # The flatten will say where.
         return Recipe(Arguments({}, {}), can_run=False)
-    key = tuple(signature.items())
+    key = frozenset(signature.items())
     options = frozenset(own_rules.told.options.items())
     known = findings.recipes.get(options) or findings.recipes.setdefault(options, {})
     if recipe := known.get(key):
@@ -237,7 +255,7 @@ def recipe_for(obj: object, rules: ClassRules | None = None, is_real: bool = Tru
         {n: v for n, v in signature.items() if n not in dropped or not own_rules.is_open(n)},
     ):
         if each is signature or recipe.optional.isdisjoint(signature.keys() - each.keys()):
-            known[tuple(each.items())] = recipe
+            known[frozenset(each.items())] = recipe
             known[_shape_of(each)] = count + 1, recipe
     return recipe
 
@@ -252,6 +270,8 @@ def settle(obj: object, rules: ClassRules | None = None, is_to_change: bool = Fa
     A fitting library builds each sample anew, so its instances are refused only `is_to_change`.
     """
     cls, recipe = type(obj), recipe_for(obj, rules)
+    if recipe.problem and keep_optional(obj, rules):
+        return settle(obj, rules, is_to_change)
     if recipe.problem and keeping.was_stored(obj):
         if names := set(filter(classes.rules_for(obj).is_undecided, recipe.problem.values)):
             keeping.keep(obj, names)
@@ -259,6 +279,23 @@ def settle(obj: object, rules: ClassRules | None = None, is_to_change: bool = Fa
     if recipe.problem and (is_to_change or not is_built_per_sample(cls)):
         raise recipe.problem.error(cls)
     return recipe
+
+
+def keep_optional(obj: object, rules: ClassRules | None) -> bool:
+    """Have the instance keep the optional arguments that it was given, and say if there were any."""
+    stored = introspection.stored_attributes(obj)
+    rules = (rules or classes.rules_of(type(obj))).for_names(stored)
+    names = [n for n in stored if n in classes.findings_of(type(obj)).optional & rules.learnt]
+    if not names:
+        return False
+    as_if_given = recipe_for(obj, rules.for_names(map(keep_marker, names)))
+    try:
+        return optional.keep_those_given(obj, as_if_given.arguments, stored, names)
+    except DeclarationError:
+        if not keeping.was_stored(obj):
+            raise
+        keeping.keep(obj, names)
+        return True
 
 
 def keep_all(obj: object) -> None:

@@ -31,7 +31,7 @@ class Problem(NamedTuple):
         settle = ", ".join(f"{option}={quoted(some)}" for option, some in options.items() if some)
         fix = f"pass {settle} to register_model"
         if self.can_derive:
-            fix += f". To have the constructor compute it, pass derived={quoted(names)}"
+            fix += f". To have the constructor compute it, pass derived={quoted(names)}, or those of them that you did not give"
         if self.is_cache:
             empties = {
                 attribute(cls, n): "dict"

@@ -11,7 +11,7 @@ from typing import Any
 from sapwood._errors import first_line, listing
 from sapwood._replay import arguments, caches, running, sandbox
 from sapwood._replay.arguments import Arguments, Search, Slot
-from sapwood._replay.comparing import ABSENT
+from sapwood._replay.comparing import ABSENT, Comparison
 from sapwood._replay.moves import Moves
 from sapwood._replay.recipe import Recipe
 from sapwood._replay.refusals import Problem
@@ -45,7 +45,8 @@ def without_replay(rules: ClassRules, held: dict[Any, Any], error: BaseException
     If it merely cannot, as with a network that drops its configuration, other numbers are in doubt
     only if they could have come from a stored one.
     """
-    recipe = Recipe(Arguments(arguments.by_name(rules.cls, held), {}), can_run=False)
+    kept = {name: value for name, value in held.items() if name not in rules.derived}
+    recipe = Recipe(Arguments(arguments.by_name(rules.cls, kept), {}), can_run=False)
     homes = recipe.arguments.attributes
     others = {name: value for name, value in held.items() if name not in homes}
     doubtful = {n: v for n, v in others.items() if n in rules.derived or running.has_floats(v)}
@@ -77,15 +78,18 @@ class Study:
         for slot, moved in self.by_dropped.items():
             self._untangle(slot, moved)
         self._refuse_made_up_sizes()
+        self._refuse_alternatives()
         if not recipe.problem:  # These take most of the runs.
             self._follow_far()
             self._find_optional()
         self._sort_the_rest()
 
-    def _refuse(self, names: Iterable[Any], reason: str, is_cache: bool = False) -> None:
+    def _refuse(
+        self, names: Iterable[Any], reason: str, is_cache: bool = False, can_derive: bool = False
+    ) -> None:
         # What the constructor makes of floats shows best whether an attribute holds parameters.
         values = self.held if is_cache else self.held | self.made
-        problem = Problem({name: values.get(name) for name in names}, reason, is_cache)
+        problem = Problem({name: values.get(name) for name in names}, reason, is_cache, can_derive)
         _refuse(self.recipe, self.rules, problem)
 
     def _move_dropped(self) -> Iterator[tuple[Slot, set[Any]]]:
@@ -166,6 +170,27 @@ class Study:
                 names = [each for each in self.made if each in moved & self.recipe.follows.keys()]
                 self._refuse(names, f"that also depends on {name}, which it does not store")
 
+    def _refuse_alternatives(self) -> None:
+        """Of two arguments that say the same, one may outrank the other, which may have been given."""
+        search = self.search
+        for slot, (name, _) in arguments.by_name(search.cls, search.kept).items():
+            for other, (home, _) in search.homes.items():
+                if home in self.recipe.follows.get(name, ()) and self.rules.is_undecided(name):
+                    values = {n: x for n, x in search.values.items() if n != other.parameter}
+                    outcome = arguments.try_run(
+                        search.cls, values | {slot.parameter: self.held[name]}
+                    )
+                    is_same = Comparison(digits=0.5).agrees(self.held[home], outcome.made.get(home))
+                    if (
+                        is_same
+                        and not outcome.error
+                        and arguments.default_of(search.cls, other) is None
+                    ):
+                        reason = (
+                            f"{name} and {home} give each other, and either may have been given"
+                        )
+                        self._refuse([name, home], reason, can_derive=True)
+
     def _follow_far(self) -> None:
         recipe, moves = self.recipe, self.moves
         settled = moves.homes | moves.random | self.stand_ins | self.rules.fresh.keys()
@@ -192,12 +217,6 @@ class Study:
             if arguments.default_of(cls, slot) is not ABSENT and self.rules.is_undecided(name)
             if self.moves.is_filled_in(slot)
         }
-        if len(optional) > 1:  # Of two that are filled in from each other, neither can be left out.
-            rest = {name: value for name, value in search.kept.items() if name not in optional}
-            values = search.arguments.values(rest)
-            outcome = arguments.try_run(cls, values)
-            if not optional <= self.moves.changed(self.moves.with_all_moved(values), outcome):
-                return
         if optional:
             self.recipe.optional, self.recipe.idle = optional, set()
 

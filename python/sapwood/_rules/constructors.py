@@ -55,6 +55,11 @@ class Constructor:
     def is_required(self, parameter: Parameter) -> bool:
         return parameter.default is Parameter.empty and parameter.name != self.starred
 
+    def requires(self, name: str) -> bool:
+        """Whether this is an argument that the constructor would not fill in by itself."""
+        parameter = self.parameters.get(name)
+        return parameter is not None and parameter.default is not None
+
     def is_float(self, name: str) -> bool:
         """Whether the parameter's annotation or default shows that it is meant for floats."""
         return name in self._floats

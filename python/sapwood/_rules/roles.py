@@ -149,7 +149,7 @@ class ClassRules:
             reasons = {
                 name: why
                 for name, why in reasons.items()
-                if name not in constructor_of(self.cls).parameters
+                if not constructor_of(self.cls).requires(name)
                 if name not in self.declared or name in self.open_fields
             }
         self.learnt = frozenset(filter(self.is_open, told.derived - reasons.keys()))
@@ -163,8 +163,9 @@ class ClassRules:
         kept = frozenset(map(kept_by, filter(is_keep_marker, stored))) - (
             self.derived - self.learnt
         )
-        if not kept:
+        if kept <= self.kept_anyway:
             return self
+        kept |= self.kept_anyway
         rules = copy.copy(self)
         rules.derived, rules.learnt, rules.kept_anyway = (
             self.derived - kept,
