@@ -319,6 +319,43 @@ def test_an_init_false_field(declare, slots):
     assert sw.paths(sw.register_model(disc, dynamic="area")) == ["radius", "area"]
 
 
+def test_the_fields_of_a_dataclass_are_held_to_the_same_rules():
+    @sw.dataclass
+    class Disc:
+        radius: float
+        height: float = None
+
+        def __post_init__(self):
+            self.height = self.height or self.radius / 10
+
+    @sw.dataclass
+    class Halo:
+        amp: float
+        alpha: float
+
+        def __post_init__(self):
+            self.amp *= self.alpha
+
+    assert sw.update(Disc(1.0), {"radius": 5.0}).height == 0.5
+    assert sw.update(Disc(1.0, 2.0), {"radius": 5.0}) == Disc(5.0, 2.0)
+    with raises(sw.DeclarationError, "Halo.amp", "also changes with alpha") as caught:
+        leaves(Halo(2.0, 3.0))
+    assert leaves(sw.register_model(Halo(2.0, 3.0), **options_in(caught.value))) == [6, 3]
+
+
+def test_the_edit_of_a_derived_part_whose_class_was_never_passed_is_noticed():
+    model = made(
+        "x, cls",
+        "self.x, self.cls, self.p = x, cls, cls(2 * x)",
+        1.0,
+        class_with("k", "self.k = k"),
+    )
+    new = rebuilt(sw.register_model(model))
+    new.p.k = 7.0
+    with raises(sw.DeclarationError, "Model.p"):
+        leaves(new)
+
+
 def test_a_gradient_prints_although_the_constructor_would_reject_it():
     @sw.dataclass
     class Decay:

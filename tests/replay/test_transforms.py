@@ -3,6 +3,7 @@
 import math
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -100,6 +101,13 @@ def test_what_is_no_array_of_one_shape_is_refused_only_when_it_is_read_under_a_t
     assert jax.jit(lambda v: p.unravel(v).y * p.unravel(v).g(0.5))(jnp.array([9.0])) == 3
     assert "Model's constructor runs on the host" in str(sw.describe(model))
     assert "on the host" not in str(sw.describe(cube("traced")))
+
+
+def test_a_symbolic_size():
+    model = sw.register_model(mixture()(np.ones(4, "f4")))
+    shape = jax.export.symbolic_shape("n")
+    spec = jax.tree.map(lambda x: jax.ShapeDtypeStruct(shape, x.dtype), model)
+    assert_close(jax.export.export(jax.jit(lambda m: m.y))(spec).call(model), [0.25] * 4)
 
 
 def test_the_constructors_own_error_reaches_the_user():

@@ -67,7 +67,7 @@ def _supply(obj: object, name: str, rules: ClassRules) -> Any:
     if name in rules.told.factories:
         with _compat.outside_any_trace():  # The instance may outlive a running trace.
             value = rules.told.factories[name]()
-    elif name in rules.derived or name in rules.told.computed:
+    elif name in rules.answered:
         if _is_being_built(obj):
             return _ABSENT
         derived = deriving.read_quickly(obj, rules, name) or deriving.compute(obj, name)
@@ -82,7 +82,7 @@ def _supply(obj: object, name: str, rules: ClassRules) -> Any:
 
 def _missing(obj: object, name: str, rules: ClassRules) -> AttributeError:
     site = attribute(type(obj), name)
-    if name in rules.derived or name in rules.told.computed:
+    if name in rules.answered:
         problem = "is derived, but neither the constructor nor anything since has set it."
     elif not rules.is_dropped(name):
         return AttributeError(f"{type(obj).__name__!r} object has no attribute {name!r}")
@@ -177,10 +177,9 @@ class _FillsDict(WrappedMethod):
     def __call__(self, obj: Any, /, *args: Any) -> Any:
         if args[0] == "__dict__" and type(obj) in classes.registered:
             rules, stored = classes.rules_for(obj), introspection.stored_attributes(obj)
-            derived = rules.derived | (rules.told.computed - rules.kept_anyway)
-            if derived.isdisjoint(stored):
+            if rules.answered.isdisjoint(stored):
                 # Code that only passes over the attributes must not fail for one that it ignores.
-                for name in sorted(derived):
+                for name in sorted(rules.answered):
                     if name not in introspection.stored_attributes(obj):
                         with contextlib.suppress(SapwoodError):
                             _supply(obj, name, rules)

@@ -82,10 +82,11 @@ def _targets(request: Request, seen: _Seen) -> list[type]:
         names = listing(cls.__name__ for cls in seen) or "none"
         raise OptionError(f"{said}, but the classes to register are: {names}. Name one of them.")
     known = {cls: mentioned_names(cls) | seen[cls] for cls in reached}
-    targets, declaring = [], []
+    targets: list[type] = []
+    declaring: list[type] = []
     for cls in reached:
         rules = DataclassRules(cls) if is_sapwood_dataclass(cls) else None
-        if rules and request.name in rules.declared and request.name not in rules.open_fields:
+        if rules and request.name in rules.declared and not _is_for_the_replay(request, rules):
             _check_agrees(request, rules)
             # For a field, dynamic= still says that JAX may have the value as it is.
             (targets if request.option == "dynamic" else declaring).append(cls)
@@ -105,6 +106,14 @@ def _targets(request: Request, seen: _Seen) -> list[type]:
             " If it is set from outside, annotate it in the class body."
         )
     return targets
+
+
+def _is_for_the_replay(request: Request, rules: DataclassRules) -> bool:
+    """Whether the request is about a field that the constructor may compute or fill."""
+    if request.name not in rules.open_fields:
+        return False
+    is_argument = rules.fields[request.name].init and not request.name.startswith("_")
+    return not is_argument or request.option == "derived"
 
 
 def _check_agrees(request: Request, rules: DataclassRules) -> None:

@@ -22,7 +22,16 @@ from sapwood._declare.special_methods import WrappedMethod
 from sapwood._declare.survey import Survey
 from sapwood._errors import DeclarationError, listing, type_name
 from sapwood._replay import keeping, recipes
-from sapwood._rules import classes, dict_order, introspection, leaves, losses, scanning, split
+from sapwood._rules import (
+    classes,
+    contents,
+    dict_order,
+    introspection,
+    leaves,
+    losses,
+    scanning,
+    split,
+)
 from sapwood._rules.classes import Registration, registered
 from sapwood._rules.roles import Factory, Option, Role, is_sapwood_dataclass, keep_marker
 from sapwood._rules.scanning import Holds
@@ -135,6 +144,13 @@ def _find_order(known: dict[Any, Any], names: Sequence[Any], obj: Any) -> Attrib
         return None
     if rules.derived.isdisjoint(names):
         recipes.note_new_ranks(obj, recipe)
+    # A backend looks into registered parts only, and must notice the edit of a derived one.
+    stored = introspection.stored_attributes(obj)
+    for value in contents.everything_below(
+        [stored[name] for name in rules.derived & stored.keys()]
+    ):
+        if classes.is_part(value):
+            register(type(value))
     if len(known) >= _KEPT_ORDERS:
         known.clear()
     order = known[names] = layouts.find_order(type(obj), _reduce_aux, names)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from sapwood import _steps
 from sapwood._declare.options import Request
 from sapwood._errors import DeclarationError, SapwoodError, StaticValueError, type_name
-from sapwood._replay import proof, recipes
+from sapwood._replay import proof, recipes, shortcuts
 from sapwood._rules import (
     adapters,
     classes,
@@ -69,7 +69,7 @@ class Survey:
         self.named: set[type] = set()
         self.refused: dict[type, str] = {}  # These were named, but cannot be registered.
         self.from_library: set[type] = set()
-        self.attributes_proven: set[type] = set()
+        self._proven: set[type] = set()
         self._refusals: list[tuple[Place, DeclarationError]] = []
         self.failures: list[tuple[Place, SapwoodError]] = []
         self._rules: dict[type, ClassRules] = {}
@@ -142,40 +142,36 @@ class Survey:
     def _unlike(self, place: Place, items: Iterable[tuple[Any, Any]]) -> Iterable[tuple[Any, Any]]:
         """The items of a container, without those that need no look beyond that at one like them.
 
-        Such an instance holds only atoms, so it leads nowhere. It is proven along with the first.
+        Such an instance holds only data, so it leads nowhere. It is proven along with the first.
         """
         if len(place.value) < _MANY or place.is_from_library:
             return items
         unlike, groups = [], collections.defaultdict(list)
-        pairs, plain = list(items), {}
-        for pair in pairs:
+        are_plain: dict[type, bool] = {}
+        for pair in items:
             cls = type(item := pair[1])
-            if (is_plain := plain.get(cls)) is None:
-                is_plain = plain[cls] = introspection.has_only_a_dict(cls) and classes.is_part(item)
-            if is_plain:
+            if cls not in are_plain:
+                are_plain[cls] = introspection.has_only_a_dict(cls) and classes.is_part(item)
+            if are_plain[cls]:
                 stored = item.__dict__
                 groups[(cls, *stored, *map(type, stored.values()))].append(pair)
             else:
                 unlike.append(pair)
-        for (cls, *_), group in groups.items():
-            first = group[0][1]
-            if (
-                not leaves.ATOMS.issuperset(map(type, vars(first).values()))
-                or not self._takes(cls, place.below(first, group[0][0]), False)
-                or recipes.is_built_per_sample(cls)
-            ):
-                unlike += group
-                continue
-            refusals = len(self._refusals)
-            rules = self._study(place.below(first, group[0][0]))
-            rest = (
-                proof.prove_alike([item for _, item in group], rules)
-                if len(self._refusals) == refusals
-                else []
-            )
-            unproven = {id(first), *map(id, rest)}
-            unlike += [pair for pair in group if id(pair[1]) in unproven] if rest else group[:1]
+        for group in groups.values():
+            unlike += self._unproven(place, group)
         return unlike
+
+    def _unproven(self, place: Place, group: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+        (key, first), instances = group[0], [item for _, item in group]
+        cls, below = type(first), place.below(first, key)
+        if recipes.is_built_per_sample(cls) or not shortcuts.hold_no_parts(instances):
+            return group
+        if not self._takes(cls, below, is_named=False):
+            return group
+        rules = self._study(below)
+        rest = [] if self._refusals else proof.prove_alike(instances, rules)
+        unproven = {id(first), *map(id, rest)}
+        return [pair for pair in group if id(pair[1]) in unproven] if rest else group[:1]
 
     def _children(self, place: Place) -> list[Place]:
         """The attributes that could be traced once this call's options apply."""
@@ -213,11 +209,9 @@ class Survey:
         if place.is_from_library or recipes.is_built_per_sample(cls):
             return self._rules_for(obj)
         try:
-            while not proof.prove(
-                obj, self._rules_for(obj), is_strict=cls not in self.attributes_proven
-            ):
+            while not proof.prove(obj, self._rules_for(obj), is_strict=cls not in self._proven):
                 self._rules.pop(cls)
-            self.attributes_proven.add(cls)
+            self._proven.add(cls)
         except DeclarationError as error:
             self._refusals.append((place, error))
         return self._rules_for(obj)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sapwood._errors import LeafError, OptionError, PathError, listing, type_name
+from sapwood._errors import PathError, listing
 from sapwood._parameters import constants, ties
 from sapwood._parameters.numbering import Indices, Match, Numbering, numbers_of
 from sapwood._paths import patterns
@@ -37,17 +37,6 @@ def is_outright(pattern: object) -> bool:
     """Whether a pattern names what it matches, rather than taking in whatever is there."""
     last = patterns.parse(pattern)[-1:]
     return last not in ((), (patterns.ANY_STEP,), (patterns.ANY_STEPS,))
-
-
-def _as_patterns(paths: list[str], *others: object) -> str:
-    """Many paths are given by their last steps."""
-    few = (
-        paths
-        if len(paths) < 4
-        else dict.fromkeys(f"**.{path.rpartition('.')[2]}" for path in paths)
-    )
-    given = [*others, *few]
-    return repr(given if given[1:] else given[0])
 
 
 class Choices:
@@ -130,7 +119,7 @@ class Choices:
             raise error
 
     def _hold_constants(self) -> None:
-        """Take from the free numbers those that only a wildcard has freed, and a constructor fixes."""
+        """A constructor's constants vary only where the request names them."""
         numbering, found = self.numbering, constants.constants_in(self.numbering.root)
         doubtful = {*found.numbers, *found.tables}
         is_named = np.zeros(self.source.size, bool)
@@ -144,27 +133,12 @@ class Choices:
             numbers = numbering.at(cursor).indices
             self.is_free[numbers] &= is_named[numbers]
         is_in_doubt = self.is_free & ~is_named
-        if tables := [
-            each.path for each in found.tables if is_in_doubt[numbering.at(each).indices].any()
-        ]:
-            self._refusals.append(
-                OptionError(
-                    f"No argument of a constructor moves {listing(tables)}, so that may be a table or the start of parameters. "
-                    f"To hold it, pass fixed={_as_patterns(tables)}. To fit it, pass free={_as_patterns(tables, *self._places['free'])}."
-                )
-            )
-        free, fixed = (
-            {cursor for places in self._places[option].values() for cursor in places}
-            for option in ("free", "fixed")
-        )
+        tables = [each for each in found.tables if is_in_doubt[numbering.at(each).indices].any()]
+        self._refusals += [constants.table_error(tables, self._places["free"])] if tables else []
+        free, fixed = (set().union(*self._places[each].values()) for each in ("free", "fixed"))
         for cursor in found.closed:
             if fixed.isdisjoint(cursor.lineage()) and not free.isdisjoint(cursor.lineage()):
-                self._refusals.append(
-                    LeafError(
-                        f"{cursor.path} is a {type_name(cursor.value)} with numbers in it that JAX cannot reach, so a fit would leave them "
-                        f"at their start. If that is meant, pass fixed={cursor.path!r}. To fit them, {constants.way_to_open(cursor.value)}."
-                    )
-                )
+                self._refusals.append(constants.closed_error(cursor))
 
     def _doubt_followers(self, option: str, pattern: str, numbers: Indices) -> None:
         self.doubts.append(
@@ -184,12 +158,12 @@ class Choices:
 
         static = (match.cursor for match in matches if match.cursor.is_static)
         if paths := [cursor.path for cursor in static if holds_some(cursor.value)]:
-            self._refusals.append(
-                PathError(
-                    f"{option}={pattern!r} matches {listing(paths)}, but a number that is declared static keeps its "
-                    "value. To make it a parameter, take that declaration away. To keep it, narrow the pattern."
-                )
+            message = (
+                f"{option}={pattern!r} matches {listing(paths)}, but a number that is declared "
+                "static keeps its value. To make it a parameter, take that declaration away. To "
+                "keep it, narrow the pattern."
             )
+            self._refusals.append(PathError(message))
 
     def _doubt_integer_arrays(self, freed: Mapping[str, list[Match]]) -> None:
         numbering = self.numbering

@@ -4,11 +4,11 @@ A wildcard does not free a number that a class fixes, such as an exponential pro
 may be either data or parameters, such as a table, is refused until the request says which.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from sapwood import _compat
-from sapwood._errors import listing, type_name
+from sapwood._errors import LeafError, OptionError, listing, type_name
 from sapwood._paths.cursor import Cursor
 from sapwood._replay import recipes
 from sapwood._rules import classes, contents, introspection, leaves, scanning, split
@@ -40,10 +40,25 @@ def _hides_parameters(value: Any, owner: type) -> bool:
     return bool(scanning.scan(tuple(items)) & (Holds.TRACED | Holds.UNREGISTERED))
 
 
-def way_to_open(value: Any) -> str:
-    if classes.can_register(type(value), is_named=True) and not classes.is_opaque(type(value)):
-        return f"call register_model({type_name(value)})"
-    return "keep them in a dict, a list or a class of your own"
+def table_error(tables: list[Cursor], free: Iterable[object]) -> OptionError:
+    paths = [each.path for each in tables]
+    names = paths if len(paths) < 4 else list(dict.fromkeys(f"**{t.step.text}" for t in tables))
+    return OptionError(
+        f"No argument of a constructor moves {listing(paths)}, so that may be a table or the start "
+        f"of parameters. To hold it, pass fixed={names if names[1:] else names[0]!r}. To fit it, "
+        f"pass free={[*free, *names]}."
+    )
+
+
+def closed_error(cursor: Cursor) -> LeafError:
+    cls, fix = type(cursor.value), "keep them in a dict, a list or a class of your own"
+    if classes.can_register(cls, is_named=True) and not classes.is_opaque(cls):
+        fix = f"call register_model({cls.__name__})"
+    return LeafError(
+        f"{cursor.path} is a {cls.__name__} with numbers in it that JAX cannot reach, so a fit "
+        f"would leave them at their start. If that is meant, pass fixed={cursor.path!r}. To fit "
+        f"them, {fix}."
+    )
 
 
 def _by_value(owner: Cursor) -> Iterator[Cursor]:
@@ -82,33 +97,24 @@ def constants_in(root: Cursor) -> Constants:
     return found
 
 
+def _is_object(item: Any) -> bool:
+    is_function = callable(item) and not classes.is_opaque(type(item))
+    return not (item is None or is_function or isinstance(item, leaves.LEAF_TYPES))
+
+
 def left_out(root: Cursor) -> str:
     """Lines for a report, on the ints and the objects that are no part of the fit."""
     statics = [each for owner in _parts(root) for each in _by_value(owner)]
     ints = [each for each in statics if scanning.scan(each.value) == Holds.INT]
-    held = [
-        each
-        for each in statics
-        if not all(
-            leaves.is_plain_data(item)
-            or isinstance(item, type)
-            or callable(item)
-            and not classes.is_opaque(type(item))
-            or isinstance(item, leaves.LEAF_TYPES)
-            for item in contents.innermost_items(each.value)
-        )
-    ]
-    # One line must do for a setting of a thousand parts, so each name comes first only once.
-    first = list({(type(each.holder), each.step.name): each for each in reversed(ints)}.values())[
-        ::-1
-    ]
-    ordered = list(dict.fromkeys([*first, *ints])) if len(ints) > 6 else ints
+    held = [each for each in statics if any(map(_is_object, contents.innermost_items(each.value)))]
+    # A thousand parts may have one setting, so the first of each name is listed before the rest.
+    firsts: dict[Any, Cursor] = {}
+    for each in ints:
+        firsts.setdefault((type(each.holder), each.step.name), each)
+    settings = (f"{each.path} = {each.value}" for each in dict.fromkeys([*firsts.values(), *ints]))
+    objects = (f"{each.path} ({type_name(each.value)})" for each in held)
     lines = {
-        "Ints that stay settings": listing(
-            (f"{each.path} = {each.value}" for each in ordered), max(6, len(first)), len(ints)
-        ),
-        "Objects that are held as they are": listing(
-            (f"{each.path} ({type_name(each.value)})" for each in held), total=len(held)
-        ),
+        "Ints that stay settings": listing(settings, max(6, len(firsts)), len(ints)),
+        "Objects that are held as they are": listing(objects, total=len(held)),
     }
     return "".join(f"\n{title}: {text}." for title, text in lines.items() if text)

@@ -104,11 +104,10 @@ def update(tree: _Tree, changes: Mapping[str, Any], *, shared: bool | None = Non
         >>> sw.update({"a": {"width": 1.0}, "b": {"width": 2.0}}, {"*.width": 0.5})
         {'a': {'width': 0.5}, 'b': {'width': 0.5}}
     """
-    root = Cursor(tree)
-    edit, joins = Changes(), as_sharing(shared) is not False
+    root, edit = Cursor(tree), Changes()
     values = [value for _, value in by_pattern(changes, "update")]
-    joins = joins and sharing.may_have_repeats([tree, *values])
-    twins = sharing.Twins(root, shared) if joins else None
+    may_share = as_sharing(shared) is not False and sharing.may_have_repeats([tree, *values])
+    twins = sharing.Twins(root, shared if may_share else False)
     for pattern, value in by_pattern(changes, "update"):
         matches, within_arrays = elements.find(root, pattern)
         selectors = patterns.parse(pattern)
@@ -122,16 +121,14 @@ def update(tree: _Tree, changes: Mapping[str, Any], *, shared: bool | None = Non
             below = ([cursor] if cursor.is_static else cursor.leaves() for cursor in matches)
             matches = [each for some in below for each in some]
         is_reshaped = not all(map(leaves.is_plain_data, [value, *(each.value for each in matches)]))
-        for cursor in twins.widened(matches, pattern) if twins else matches:
+        for cursor in twins.widened(matches, pattern):
             edit.replace(cursor, value)
         arrays = {element.cursor: element.leaf_with(value) for element in within_arrays}
-        for cursor, match in (
-            twins.widened(list(arrays), pattern) if twins else {each: each for each in arrays}
-        ).items():
+        for cursor, match in twins.widened(list(arrays), pattern).items():
             edit.replace(cursor, arrays[match])
-        if twins and is_reshaped:
+        if may_share and is_reshaped:
             twins = sharing.Twins(root, shared)
-    edit.repeats = twins.repeats() if twins else {}
+    edit.repeats = twins.repeats()
     if not edit.replaced and root.inner is not None:
         edit.opened.add(root)
     return edit.result(root)  # type: ignore[no-any-return]

@@ -79,7 +79,7 @@ class Twins:
     def __init__(self, root: Cursor, shared: bool | None) -> None:
         self._shared, self._places = shared, collections.defaultdict(list)
         counts = what_is_joined(shared)
-        for cursor in root.walk():
+        for cursor in () if shared is False else root.walk():
             if not cursor.is_static and cursor.inner and counts(cursor.value):
                 self._places[id(cursor.value)].append(cursor)
 
@@ -103,10 +103,11 @@ class Twins:
             places, twins = ([], []) if cursor in done else self._of(cursor)
             done.update(twins)
             if self._shared is None and (missed := [each for each in twins if each not in reached]):
+                paths = listing(each.path for each in missed)
                 raise PathError(
-                    f"{pattern!r} names {cursor.path}, but not {listing(each.path for each in missed)}, "
-                    f"although they are in one {type_name(places[0].value)}. Pass shared=True to "
-                    "change it at every path, or shared=False to part it from the others."
+                    f"{pattern!r} names {cursor.path}, but not {paths}, although they are in one "
+                    f"{type_name(places[0].value)}. Pass shared=True to change it at every path, "
+                    "or shared=False to part it from the others."
                 )
             reached |= {twin: cursor for twin in twins if twin not in reached}
         return reached

@@ -30,7 +30,7 @@ class Slot(NamedTuple):
     """An argument, or one item of an argument that is a tuple."""
 
     parameter: str
-    index: int | None = None
+    item: int | None = None
 
 
 class Home(NamedTuple):
@@ -53,9 +53,9 @@ def _inside(value: Any, any_size: bool = False) -> Mapping[Any, Any]:
 
 
 def with_slot(values: Mapping[str, Any], slot: Slot, value: Any) -> dict[str, Any]:
-    if slot.index is not None:
+    if slot.item is not None:
         items = list(values[slot.parameter])
-        items[slot.index] = value
+        items[slot.item] = value
         value = items if type(values[slot.parameter]) is list else tuple(items)
     return {**values, slot.parameter: value}
 
@@ -80,7 +80,7 @@ class Arguments:
         for slot, home in self.homes.items():
             if (value := home.read(stored)) is ABSENT:
                 continue
-            if slot.index is None:
+            if slot.item is None:
                 values[slot.parameter] = value
             else:
                 values = with_slot(values, slot, value)
@@ -134,6 +134,7 @@ class Search:
 
     Attributes:
         base: A replay with the arguments as they were found. It has an error if none worked.
+        rejects_own_values: Whether it fails if it is given the attributes that have its names.
         edits_parts: Whether the constructor changes a part that it is given.
     """
 
@@ -142,10 +143,11 @@ class Search:
         self.constructor = constructor_of(cls)
         self.parameters = self.constructor.parameters | self.constructor.inherited
         self.arguments, self.edits_parts = Arguments({}, {}), False
-        self.base = self._first_run()
+        self.base, named = self._first_run(), by_name(cls, kept)
+        own = {slot for slot in named if slot.parameter in self.constructor.parameters}
+        self.rejects_own_values = bool(self.base.error or own - self.homes.keys())
         if self.base.error:
             return
-        named = by_name(cls, kept)
         for slot, home in named.items():
             if slot not in self.homes:
                 self._adopt(slot, home)
@@ -154,10 +156,10 @@ class Search:
         for name in self.parameters:
             if Slot(name) not in self.homes and self._unclaimed():
                 self._look_for(name)
-            if name == self.constructor.starred and Slot(name) in self.homes:
-                if not self.constructor.is_open:  # Its bases' arguments are among those.
-                    self.parameters = self.constructor.parameters
-                    break
+            takes_the_rest = name == self.constructor.starred and not self.constructor.is_open
+            if takes_the_rest and Slot(name) in self.homes:  # Its bases' arguments are among those.
+                self.parameters = self.constructor.parameters
+                break
         if self.constructor.is_open:
             self._look_for_keywords()
 
@@ -172,7 +174,7 @@ class Search:
     def value_of(self, slot: Slot) -> Any:
         """What the constructor now gets for the slot, perhaps as its default."""
         value = self.values.get(slot.parameter, default_of(self.cls, slot))
-        return value if slot.index is None else value[slot.index]
+        return value if slot.item is None else value[slot.item]
 
     def run_with(self, slot: Slot, value: Any, is_far_fetched: bool = False) -> Run:
         values = self.values | {slot.parameter: self.value_of(Slot(slot.parameter))}
@@ -192,10 +194,11 @@ class Search:
         for homes, needed in itertools.product(
             choices, ([n for n in required if n in own], required)
         ):
-            self.arguments = Arguments(dict(homes), {})
             unknown = [name for name in needed if Slot(name) not in homes]
-            share = _MOST_GUESSES // 2 if homes is named else 16
-            for self.arguments.made_up in itertools.islice(self._guesses(unknown), share):
+            self.arguments = Arguments(dict(homes), {})
+            share = _MOST_GUESSES // 2 if homes is named else _MOST_GUESSES // 20
+            for guess in itertools.islice(self._guesses(unknown), share):
+                self.arguments = Arguments(dict(homes), guess)
                 outcome = try_run(self.cls, self.values, is_far_fetched=bool(unknown))
                 first, budget = first or outcome, budget - 1
                 if not outcome.error:
@@ -228,7 +231,7 @@ class Search:
         outcome = self.run_with(slot, value := home.read(self.kept))
         if outcome.error or not is_stored_as_given(value, home.read(outcome.made)):
             return False
-        if slot.index is None:
+        if slot.item is None:
             self.arguments.made_up.pop(slot.parameter, None)
         else:
             self.arguments.made_up[slot.parameter] = self.value_of(Slot(slot.parameter))

@@ -173,22 +173,18 @@ def sort_filled(
             )
             if is_made_again or ((is_private or isinstance(value, dict)) and not has_setter):
                 # A cache's private key or flag must start afresh along with it.
-                caches |= {
-                    name,
-                    *(
-                        n
-                        for each in cached
-                        for n in each.filled
-                        if (str(n).startswith("_") or type(each.filled[n]) is bool)
-                        and n not in traced - filled.keys()
-                    ),
+                along = {
+                    n: v
+                    for each in cached
+                    for n, v in each.filled.items()
+                    if n in filled or n not in traced
                 }
+                caches |= {name, *(n for n in along if str(n)[:1] == "_" or type(along[n]) is bool)}
             elif is_private or not makes_weights:
                 doubtful.append(name)
         elif any(each.verdict is _Verdict.RECORD and not each.takes_arguments for each in tried):
-            doubtful.append(
-                name
-            )  # A method brings it up to date, but no transform would call that.
+            # A method brings it up to date, but no transform would call that.
+            doubtful.append(name)
         elif not verdicts:
             is_untried = bool(_fillers(cls, name, filled[name]))
             may_be_state = is_layer or makes_weights or type(value) is list

@@ -64,7 +64,10 @@ class Comparison:
     def _walk(self, first: Any, second: Any, path: Path) -> Iterator[tuple[Path, Kind]]:
         if first is second or len(path) > _DEEPEST:
             return
-        if first is self._owners[0] and second is self._owners[1]:
+        if type(first) is type(second) is float and (first == second or not self._digits):
+            is_same = first == second or (first != first and second != second)
+            yield from () if is_same else [(path, Kind.NUMBERS)]
+        elif first is self._owners[0] and second is self._owners[1]:
             yield path, Kind.OWNER
         elif isinstance(first, int) and isinstance(second, int):
             yield from [(path, Kind.WHOLE)] if first != second else ()

@@ -69,7 +69,8 @@ def _quick_read(obj: object, rules: ClassRules, stored: dict[Any, Any]) -> _Quic
     is_usual = rules is classes.rules_for(obj) and rules.derived.isdisjoint(stored)
     is_usual &= not (classes.findings_of(cls).draws or rules.told.factories)
     shortcut = shortcuts.shortcut_for(cls, recipe, stored) if is_usual else None
-    return shortcut and _QuickRead(shortcut, names, proof.watch_for(rules, [*stored, *names]))
+    watch = proof.watch_for(rules, [*stored, *names])
+    return _QuickRead(shortcut, names, watch) if shortcut else None
 
 
 def read_quickly(obj: Any, rules: ClassRules, name: str) -> dict[Any, Any] | None:
@@ -98,7 +99,7 @@ def compute(obj: object, name: str) -> dict[Any, Any]:
     items = running.items_in(inputs)
     if not recipe.can_run or running.holds_placeholders(obj, rules):
         return {}
-    player = Replayer(cls, recipe, rules.derived | rules.told.computed)
+    player = Replayer(cls, recipe, rules.answered)
     scratch, derived = evaluating.for_all(player, inputs, items, name)
     stored, trace = introspection.stored_attributes(obj), _compat.current_trace()
     tracers = list(filter(running.is_tracer, items.values()))

@@ -89,7 +89,7 @@ def _jacobians(function: HostFunction, moved: Sequence[int], inputs: list[Array]
     middle, columns = joined(results), []
     with np.errstate(all="ignore"):
         for at in moved:
-            sizes = enumerate(abs(inputs[at]).flat)
+            sizes = enumerate(abs(inputs[at]).ravel().tolist())
             slopes = [
                 _slopes(functools.partial(along, at, n), middle, size, rounding)
                 for n, size in sizes

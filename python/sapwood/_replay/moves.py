@@ -9,7 +9,7 @@ from sapwood._replay import arguments, running, sandbox
 from sapwood._replay.arguments import Search, Slot
 from sapwood._replay.comparing import ABSENT, Comparison, Kind
 from sapwood._replay.running import Path, Run
-from sapwood._rules import introspection, leaves
+from sapwood._rules import introspection, leaves, meanings
 from sapwood._rules.constructors import literals_in
 from sapwood._rules.roles import ClassRules
 
@@ -116,7 +116,10 @@ class Moves:
         if not numbers or sum(map(np.size, numbers.values())) > _MOST_MOVED_FAR:
             return
         for factor in _FAR[:2] if is_size else _FAR:
-            others = {at: x * factor if np.any(x) else x + factor for at, x in numbers.items()}
+            others = {
+                at: x * factor if meanings.meaning_of(x) or np.any(x) else x + factor
+                for at, x in numbers.items()
+            }
             yield running.with_items(value, others)
         if isinstance(value, int | float) and not is_size:
             methods = introspection.methods_of(self.search.cls)

@@ -5,27 +5,32 @@ assignment is noticed, and an instance that is as it was costs a digest.
 """
 
 import collections
-import contextlib
+import operator
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
+import numpy as np
 
 from sapwood import _compat
 from sapwood._backend import core
 from sapwood._by_id import forget_with
-from sapwood._errors import first_line
-from sapwood._replay import batches, evaluating, keeping, recipes, running, sandbox, shortcuts
-from sapwood._replay.comparing import ABSENT, Comparison
+from sapwood._replay import (
+    batches,
+    keeping,
+    recipes,
+    running,
+    sandbox,
+    shortcuts,
+    staleness,
+)
 from sapwood._replay.refusals import Problem
 from sapwood._replay.replayer import Replayer
+from sapwood._replay.staleness import Verdict
 from sapwood._rules import classes, introspection, leaves
 from sapwood._rules.roles import ClassRules
-from sapwood._rules.wording import show
 
 _MOST_PROOFS_FOR_ONE_OBJECT = 1 << 16
-_DIGITS = 2 / 3
 
 _by_address: dict[int, tuple[object, collections.deque[Any]]] = {}
 """For each object that proofs know only by its address, a weak reference and those proofs."""
@@ -69,6 +74,11 @@ def _forget_proofs(address: int) -> None:
 
 def note_values(watch: Watch, values: tuple[Any, ...]) -> None:
     token, objects = core.note_proof(watch, values)
+    if any(
+        map(classes.is_part, objects)
+    ):  # It is not registered, so an edit of it would go unseen.
+        core.forget_proof(token)
+        return
     for each in objects:
         if (address := id(each)) not in _by_address:
             try:
@@ -107,84 +117,6 @@ def vouch(obj: object, before: Mapping[Any, Any], new: Mapping[Any, Any], is_tra
         _rebuilt_under_trace[id(obj)][1].update({n: id(v) for n, v in (inputs | dict(new)).items()})
 
 
-def _stale_under_trace(
-    obj: object, player: Replayer, inputs: Mapping[Any, Any], held: Mapping[Any, Any]
-) -> dict[Any, str]:
-    reason = "it was assigned under a transform, or an argument that it follows was"
-    if noted := _rebuilt_under_trace.get(id(obj)):
-        ids = noted[1]
-        is_moved = any(ids.get(name, id(value)) != id(value) for name, value in inputs.items())
-        return {
-            name: reason for name, value in held.items() if is_moved or ids.get(name) != id(value)
-        }
-    # The constructor has run under the transform, so a tracer must have led to a tracer.
-    abstract = {name for name, value in inputs.items() if not _compat.is_concrete(value)}
-    stale = [
-        n
-        for n, v in held.items()
-        if leaves.is_inexact(v)
-        and not running.is_tracer(v)
-        and abstract & player.recipe.follows.get(n, set())
-    ]
-    if not running.holds(inputs, running.is_tracer):
-        with _compat.outside_any_trace():
-            made = player.run(inputs).made
-        stale += [
-            n
-            for n, v in held.items()
-            if running.is_tracer(v) and not isinstance(made.get(n), jax.Array)
-        ]
-    # There is no telling whether an optional argument was given, and keeping it is right either way.
-    return dict.fromkeys(
-        [*stale, *classes.findings_of(player.cls).optional.intersection(held)], reason
-    )
-
-
-def _stale(
-    obj: object, player: Replayer, inputs: Mapping[Any, Any], held: Mapping[Any, Any]
-) -> dict[Any, str]:
-    """Each derived attribute that a replay does not make again, with how it differs."""
-    with _compat.outside_any_trace():
-        outcome = player.run(inputs)
-    dtypes = [
-        x.dtype
-        for x in running.items_in(dict(inputs)).values()
-        if hasattr(x, "dtype") and leaves.is_inexact(x)
-    ]
-    epsilon = max(map(leaves.epsilon, dtypes), default=0.0)
-
-    def differing(scratch: object, made: Mapping[Any, Any]) -> list[Any]:
-        agrees = Comparison((obj, scratch), _DIGITS, epsilon).agrees
-        return [
-            n
-            for n in held
-            if not agrees(
-                held[n],
-                made.get(n, ABSENT),
-                player.recipe.noise.get(n, ()) if n not in player.recipe.random else (),
-            )
-        ]
-
-    names = list(held) if outcome.error else differing(outcome.scratch, outcome.made)
-    if not names:
-        return {}
-    with contextlib.suppress(Exception):  # It may be a batch, whose attributes have been read.
-        items = running.items_in(dict(inputs))
-        if batches.leading_shapes(player, inputs, items, names[0]) and not differing(
-            *evaluating.for_all(player, inputs, items, names[0])
-        ):
-            return {ABSENT: ""}
-    if outcome.error:
-        return dict.fromkeys(
-            names, f"its constructor fails on the stored arguments ({first_line(outcome.error)})"
-        )
-    made = {n: show(outcome.made[n]) if n in outcome.made else "none" for n in names}
-    return {
-        n: f"{n} is {show(held[n])}, but its arguments give {made[n] if made[n] != show(held[n]) else 'another value'}"
-        for n in names
-    }
-
-
 def prove(obj: object, rules: ClassRules | None = None, is_strict: bool = False) -> bool:
     """Accept the instance or raise. False means that it, or its class's rules, have changed.
 
@@ -200,35 +132,28 @@ def prove(obj: object, rules: ClassRules | None = None, is_strict: bool = False)
         return False
     own_rules = (rules or classes.rules_of(cls)).for_instance(obj)
     stored = introspection.stored_attributes(obj)
-    derived = {
-        n: v for n, v in stored.items() if n in own_rules.derived and n not in findings.caches
-    }
+    derived = {name: stored[name] for name in stored if name in own_rules.derived - findings.caches}
     if not derived or not recipe.can_run:
         _note_instance(obj, own_rules)
         return True
-    held = {
-        n: v
-        for n, v in derived.items()
-        if n in own_rules.learnt or is_strict or findings.drops_arguments
-    }
-    inputs = recipes.inputs_of(obj, own_rules, recipe)
-    items, player = running.items_in(inputs), Replayer(cls, recipe, own_rules.derived)
-    is_traced = any(map(running.is_tracer, items.values())) or running.holds(
-        derived, running.is_tracer
-    )
-    stale = (_stale_under_trace if is_traced else _stale)(obj, player, inputs, held) if held else {}
-    is_batch = stale.pop(ABSENT, None) is not None
-    if stale:
+    compares_all = is_strict or findings.drops_arguments
+    held = {n: value for n, value in derived.items() if compares_all or n in own_rules.learnt}
+    inputs, player = recipes.inputs_of(obj, own_rules, recipe), Replayer(cls, recipe, derived)
+    is_traced = running.holds([inputs, derived], running.is_tracer)
+    _, ids = _rebuilt_under_trace.get(id(obj), (None, None))
+    if is_traced or not held:
+        verdict = staleness.under_a_trace(player, inputs, held, ids) if held else Verdict([])
+    else:
+        verdict = staleness.on_the_host(obj, player, inputs, held)
+    if verdict.stale:
         if not recipes.keep_optional(obj, rules):
-            _keep_or_refuse(obj, own_rules, stale)
+            _keep_or_refuse(obj, own_rules, verdict)
         return False
     keeping.forget(obj)
-    if (
-        not is_batch
-        and id(obj) not in _rebuilt_under_trace
-        and findings.add_ranks(batches.ranks_in(items))
-    ):
-        findings.recipes.clear()  # An array may move what a lone number did not, such as its spread.
+    shows_ranks = ids is None and not verdict.is_batch
+    if shows_ranks and findings.add_ranks(batches.ranks_in(running.items_in(inputs))):
+        # An array may move what a lone number did not, such as its spread.
+        findings.recipes.clear()
         return False
     if not is_traced:
         _note_instance(obj, own_rules)
@@ -242,18 +167,23 @@ def prove_strictly(obj: object) -> None:
         pass
 
 
-def _keep_or_refuse(obj: object, rules: ClassRules, stale: Mapping[Any, str]) -> None:
+def _keep_or_refuse(obj: object, rules: ClassRules, verdict: Verdict) -> None:
     cls, stored = type(obj), introspection.stored_attributes(obj)
     is_spared = keeping.was_stored(obj) or recipes.is_built_per_sample(cls)
     if not (kept := rules.learnt.intersection(stored)) or not is_spared or not cls.__dictoffset__:
-        reason = next(iter(stale.values()))
         advice = "To change an argument, use sapwood.update or the constructor, and no assignment"
-        raise Problem({name: stored[name] for name in stale}, f"{reason}. {advice}").error(cls)
+        raise Problem(
+            {name: stored[name] for name in verdict.stale}, f"{verdict.reason}. {advice}"
+        ).error(cls)
     keeping.keep(obj, kept)
 
 
+def _are_equal_arrays(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
+    return all(map(np.array_equal, first, second))
+
+
 def prove_alike(instances: Sequence[Any], rules: ClassRules) -> list[Any]:
-    """Prove instances that hold only atoms, of the same names and types as the first, which is proven.
+    """Prove instances that hold no parts, and have the names and types of the first, which is proven.
 
     This is `prove` without its lookups. The result has those that need `prove` after all.
     """
@@ -265,16 +195,19 @@ def prove_alike(instances: Sequence[Any], rules: ClassRules) -> list[Any]:
     if not (watch and names):
         return []
     shortcut = shortcuts.shortcut_for(type(first), recipes.recipe_for(first, rules), stored)
-    if not shortcut:
+    if not shortcut or any(map(leaves.is_array, shortcut.get_inputs(stored))):
         return list(instances[1:])
     get_derived, get_watched = shortcuts.getter(names), shortcuts.getter(watch.names)
-    made_from, note, remaining, others = shortcut.made_from, core.note_proof, iter(instances), []
+    made_from, remaining, others = shortcut.made_from, iter(instances), []
+    has_arrays = any(map(leaves.is_array, stored.values()))
+    are_equal: Any = _are_equal_arrays if has_arrays else operator.eq
+    note: Any = note_values if has_arrays else core.note_proof
 
     def prove_remaining() -> None:
         for obj in remaining:
             others.append(obj)  # It stays there if the constructor raises.
             stored = obj.__dict__
-            if get_derived(made_from(stored)) == get_derived(stored):
+            if are_equal(get_derived(made_from(stored)), get_derived(stored)):
                 note(watch, get_watched(stored))
                 others.pop()
 

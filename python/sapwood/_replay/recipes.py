@@ -1,8 +1,4 @@
-"""Keeps a `Recipe` for each kind of instance, and tells the rules what a study has found.
-
-Instances are of one kind if they have the same attributes and the same settings, since a setting
-may choose a branch of the constructor.
-"""
+"""Keeps a `Recipe` for each kind of instance, and tells the rules what a study has found."""
 
 import threading
 from collections.abc import Mapping
@@ -22,6 +18,7 @@ from sapwood._replay import (
     replayer,
     running,
     sandbox,
+    signatures,
     tracing,
 )
 from sapwood._replay.arguments import Arguments, Search
@@ -29,66 +26,36 @@ from sapwood._replay.comparing import ABSENT, Comparison
 from sapwood._replay.recipe import Recipe
 from sapwood._replay.refusals import Problem
 from sapwood._replay.running import Path
+from sapwood._replay.signatures import Signature
 from sapwood._replay.study import Study, without_replay
-from sapwood._rules import classes, cycles, introspection, leaves, scanning, split, static_keys
+from sapwood._rules import classes, cycles, introspection, leaves
 from sapwood._rules.constructors import constructor_of
 from sapwood._rules.roles import (
-    LOOKS_AT_VALUE,
-    TRACED_NAMES,
     ClassRules,
     DataclassRules,
-    Role,
     keep_marker,
 )
-from sapwood._rules.scanning import Holds
 
 _MOST_STUDIED = 16
 """Past this many settings, such as labels, instances with the same attributes share a recipe."""
 
 _MOST_KEPT = 4096
 _LARGEST_EXAMPLE = 4096
-_TRACED = "traced"
-
-_studying = threading.local()
 
 
-def available(obj: object, rules: ClassRules) -> dict[Any, Any]:
-    """The attributes that could be arguments. A factory stands for one that is transient."""
-    kept = {n: v for n, v in rules.kept(obj).items() if not str(n).startswith("__sapwood_")}
-    for name in rules.told.factories.keys() & constructor_of(rules.cls).parameters.keys():
-        kept[name] = rules.told.factories[name]()
-    return kept
+class _Studying(threading.local):
+    """A constructor may flatten an instance of its own class, which must not start another study."""
+
+    def __init__(self) -> None:
+        self.classes: set[type] = set()
 
 
-def _signature(obj: object, rules: ClassRules, kept: Mapping[Any, Any]) -> dict[Any, Any]:
-    """What each attribute has in common with that of every instance of the kind, rebuilt or not."""
-    signature: dict[Any, Any] = {}
-    traced_names = introspection.stored_attributes(obj).get(TRACED_NAMES, ())
-    for name, value in kept.items():
-        role = Role.BY_VALUE if type(value) is float else rules.role_of(name)
-        if role is Role.TRACED_FIELD:
-            is_traced = not running.is_empty(value)
-        else:
-            is_traced = (
-                name in traced_names
-                or split.decide(role, value).is_traced
-                or (role in LOOKS_AT_VALUE and bool(scanning.scan(value) & Holds.UNREGISTERED))
-            )
-            is_traced &= not running.is_empty(value)
-        if is_traced:
-            signature[name] = _TRACED
-        else:
-            is_atom = type(value) in leaves.ATOMS
-            signature[name] = (
-                id(type(value)),
-                hash(value if is_atom else static_keys.key_if_any(value)),
-            )
-    return signature
+_studying = _Studying()
 
 
 def inputs_of(obj: object, rules: ClassRules, recipe: Recipe) -> dict[Any, Any]:
     """The attributes that are arguments."""
-    kept = available(obj, rules)
+    kept = signatures.available(obj, rules)
     return {name: kept[name] for name in recipe.arguments.attributes if name in kept}
 
 
@@ -102,161 +69,134 @@ def _examples_in(values: Mapping[Any, Any]) -> dict[Path, Any]:
     return examples
 
 
+def _is_rebuilt(obj: object, rules: ClassRules) -> bool:
+    return bool(rules.answered) and rules.answered.isdisjoint(introspection.stored_attributes(obj))
+
+
 def _study(obj: object, rules: ClassRules, kept: dict[Any, Any], traced: set[Any]) -> Recipe:
     cls, findings = type(obj), classes.findings_of(type(obj))
     stored = introspection.stored_attributes(obj)
     derived = {name: value for name, value in stored.items() if name in rules.derived}
     if hasattr(cls, "__del__"):  # A scratch instance's might free what it shares with the real one.
-        return without_replay(
-            rules, kept | derived, sandbox.Stopped("makes objects with a __del__")
-        )
+        return without_replay(rules, kept | derived, sandbox.Stopped("has a __del__ to go with it"))
     if not derived and (recipe := plain.recipe_if_plain(cls, kept, traced)):
         return recipe
-    homes = arguments.by_name(cls, kept).items()
-    defaults = {(home.attribute,): arguments.default_of(cls, slot) for slot, home in homes}
+    homes = arguments.by_name(cls, kept)
+    defaults = {(home.attribute,): arguments.default_of(cls, slot) for slot, home in homes.items()}
     example = {at: x for at, x in defaults.items() if type(x) is float} | findings.example
     concrete = replayer.with_examples(kept, example)
     held, search = concrete | replayer.with_examples(derived, {}), Search(cls, concrete, traced)
-    if search.base.error and (rules.derived | rules.told.computed) - stored.keys() and not derived:
-        # This is a rebuilt instance, whose numbers may be those of a gradient. Only a read fails.
-        recipe = Recipe(Arguments(dict(homes), {}))
+    if search.rejects_own_values and _is_rebuilt(obj, rules):
+        # Its numbers may be those of a gradient. That is no fault until an attribute is read.
+        recipe = Recipe(Arguments(homes, {}))
         recipe.is_provisional = True
         return recipe
     if search.base.error:
         return without_replay(rules, held, search.base.error)
     recipe = Study(rules, held, search).recipe
-    inputs = {name: held[name] for name in recipe.arguments.attributes if name in traced}
+    inputs = {name: held[name] for name in recipe.arguments.attributes}
     if recipe.follows or recipe.named or recipe.optional or recipe.unexplained:
-        recipe.example = _examples_in(inputs)
+        recipe.example = _examples_in({name: inputs[name] for name in inputs.keys() & traced})
         findings.example = recipe.example | findings.example
-    if is_built_per_sample(cls) and not recipe.problem:
-        _leave_to_the_library(cls, recipe, rules, held)
+    if is_built_per_sample(cls) and not (recipe.problem or rules.derives_all):
+        names = filter(rules.is_open, recipe.follows.keys() | recipe.optional)
+        _spare_searches(cls, recipe, {name: held[name] for name in held.keys() & names}, inputs)
     return recipe
 
 
-def _leave_to_the_library(
-    cls: type, recipe: Recipe, rules: ClassRules, held: dict[Any, Any]
-) -> None:
+def _spare_searches(cls: type, recipe: Recipe, new: dict[Any, Any], inputs: dict[Any, Any]) -> None:
     """A search must be neither slowed nor refused, so only what takes tracers is derived for it."""
-    if names := [
-        name
-        for name in held
-        if name in recipe.follows.keys() | recipe.optional
-        and rules.is_open(name)
-        and not rules.derives_all
-    ]:
-        inputs = {name: held[name] for name in recipe.arguments.attributes}
-        way = tracing.way_for_all_numbers(replayer.Replayer(cls, recipe, names), inputs)
-        if recipe.optional or not way or not way.direct.issuperset(set(names) & recipe.moving):
-            reason = "a fitting library builds its instances, and its constructor takes no tracers"
-            recipe.problem = Problem({name: held[name] for name in names}, reason, can_derive=True)
+    if new:
+        way = tracing.way_for_all_numbers(replayer.Replayer(cls, recipe, new), inputs)
+        if recipe.optional or not way or not way.direct >= new.keys() & recipe.moving:
+            reason = "a fitting library builds its instances, so it is not replayed unasked"
+            recipe.problem = Problem(dict(sorted(new.items())), reason, can_derive=True)
 
 
-def _needs_no_study(obj: object, rules: ClassRules, kept: Mapping[Any, Any]) -> bool:
-    cls = type(obj)
-    if (
-        not constructor_of(cls).exists
-        or rules.is_kept_in_step
-        or running.holds_placeholders(obj, rules)
-    ):
-        return True
-    if rules.derived or rules.told.computed:
-        return False
-    # A lone argument has nothing with which to fall out of step.
+def _only_stores(cls: Any, rules: ClassRules, kept: Mapping[Any, Any]) -> bool:
+    """Whether it is plain without a run that no attribute could fall out of step."""
     if len(kept) < 2 and len(arguments.by_name(cls, kept)) == len(kept):
         return True
-    # A generated constructor does nothing but store the fields.
-    fields = {
-        field.name for field in introspection.fields_of(cls) if field.init and field.name[0] != "_"
-    }
-    is_generated = introspection.is_generated(cls.__init__) and not hasattr(cls, "__post_init__")  # type: ignore[misc]
-    return is_generated and fields.issuperset(kept) and not any(map(rules.is_managed, fields))
+    fields = {each.name for each in introspection.fields_of(cls) if each.init}
+    is_generated = introspection.is_generated(cls.__init__) and not hasattr(cls, "__post_init__")
+    has_more = any(name.startswith("_") or rules.is_managed(name) for name in fields)
+    return is_generated and fields.issuperset(kept) and not has_more
 
 
-def _is_shared(recipe: Recipe, cls: type, kept: Mapping[Any, Any]) -> bool:
+def _can_share(recipe: Recipe, cls: type, kept: Mapping[Any, Any]) -> bool:
     """Whether nothing more follows the numbers under these settings than under the recipe's."""
-    if not recipe.unexplained:
-        return True
-    values = recipe.arguments.values(replayer.with_examples(kept, recipe.example))
-    runs = [
-        arguments.try_run(cls, each)
-        for each in (values, running.mapped(values, running.mover(arguments.NEAR)))
-    ]
-    comparison = Comparison((runs[0].scratch, runs[1].scratch))
-    return not any(each.error for each in runs) and all(
-        comparison.agrees(
-            *(each.made.get(name, ABSENT) for each in runs), recipe.noise.get(name, ())
-        )
-        for name in recipe.unexplained
-    )
+    steady = set(recipe.made) - {*recipe.arguments.attributes} - recipe.moving
+    if steady:
+        values = recipe.arguments.values(replayer.with_examples(kept, recipe.example))
+        one = arguments.try_run(cls, values)
+        other = arguments.try_run(cls, running.mapped(values, running.mover(arguments.NEAR)))
+        agrees = Comparison((one.scratch, other.scratch)).agrees
+        for name in steady:
+            pair = one.made.get(name, ABSENT), other.made.get(name, ABSENT)
+            if one.error or other.error or not agrees(*pair, recipe.noise.get(name, ())):
+                return False
+    # Under other settings, other arguments may move the same attributes.
+    recipe.may_follow = {name: set(recipe.arguments.attributes) for name in recipe.may_follow}
+    recipe.suits_any_settings = not (recipe.unexplained or recipe.problem)
+    return True
 
 
-def _shape_of(signature: Mapping[Any, Any]) -> tuple[Any, ...]:
-    return "shape", *(
-        (name, each if each is _TRACED else each[0]) for name, each in signature.items()
-    )
+def _new_recipe(
+    obj: object, rules: ClassRules, kept: dict[Any, Any], signature: Signature, like: Recipe | None
+) -> Recipe:
+    cls = type(obj)
+    traced = {name for name, each in signature.items() if each is signatures.TRACED}
+    _studying.classes.add(cls)
+    try:
+        with sandbox.sealed, _compat.outside_any_trace():
+            if like and _can_share(like, cls, kept):
+                return like
+            recipe = _study(obj, rules, kept, traced)
+    except (RecursionError, cycles.TooDeep):  # The flatten will say where the model is too deep.
+        recipe = Recipe(Arguments({}, {}), can_run=False)
+        recipe.is_provisional = True
+    finally:
+        _studying.classes.discard(cls)
+    if not (recipe.problem or recipe.is_provisional):
+        _adopt(obj, recipe, rules)
+    return recipe
 
 
 def recipe_for(obj: object, rules: ClassRules | None = None, is_real: bool = True) -> Recipe:
     """The instance's recipe, which may have a problem. A new one may change the class's rules.
 
-    `rules` are for a caller that has yet to register the class with its options. A recipe is
-    kept only if the instance `is_real`, and no stand-in.
+    `rules` are for a caller that has yet to register the class with its options. A recipe is kept
+    only if the instance `is_real`, and no stand-in.
     """
     cls, findings = type(obj), classes.findings_of(type(obj))
-    own_rules = (rules or classes.rules_of(cls)).for_instance(obj)
-    kept = available(obj, own_rules)
+    rules = (rules or classes.rules_of(cls)).for_instance(obj)
+    kept = signatures.available(obj, rules)
     try:
-        signature = _signature(obj, own_rules, kept)
-    except cycles.TooDeep:  # The flatten will say where.
+        signature = signatures.signature_of(obj, rules, kept)
+    except cycles.TooDeep:
         return Recipe(Arguments({}, {}), can_run=False)
-    key = frozenset(signature.items())
-    options = frozenset(own_rules.told.options.items())
-    known = findings.recipes.get(options) or findings.recipes.setdefault(options, {})
-    if recipe := known.get(key):
+    known = findings.recipes.setdefault(frozenset(rules.told.options.items()), {})
+    if recipe := known.get(frozenset(signature.items())):
         return recipe  # type: ignore[no-any-return]
-    traced = {name for name, each in signature.items() if each is _TRACED}
-    active = vars(_studying).setdefault("classes", set())
-    if (
-        cls in active
-        or id(obj) in running.under_construction
-        or _needs_no_study(obj, own_rules, kept)
-    ):
+    is_needless = not constructor_of(cls).exists or rules.is_kept_in_step
+    is_needless = is_needless or (not rules.answered and _only_stores(cls, rules, kept))
+    is_scratch = cls in _studying.classes or id(obj) in running.under_construction
+    if is_needless or is_scratch or running.holds_placeholders(obj, rules):
         recipe = Recipe(Arguments(arguments.by_name(cls, kept), {}), can_run=False)
-        recipe.suits_any_settings = not (
-            active or running.under_construction or running.holds_placeholders(obj, own_rules)
-        )
+        recipe.suits_any_settings = is_needless
         return recipe
-    count, latest = known.get(_shape_of(signature), (0, None))
-    active.add(cls)
-    try:
-        with sandbox.sealed, _compat.outside_any_trace():
-            is_shared = count >= _MOST_STUDIED and _is_shared(latest, cls, kept)
-            recipe = latest if is_shared else _study(obj, own_rules, kept, traced)
-    except RecursionError:  # The flatten will say where the model is too deep.
-        return Recipe(Arguments({}, {}), can_run=False)
-    finally:
-        active.discard(cls)
-    if recipe.is_provisional or (recipe.problem and not is_built_per_sample(cls)):
+    count, latest = known.get(signatures.without_settings(signature), (0, None))
+    recipe = _new_recipe(obj, rules, kept, signature, latest if count >= _MOST_STUDIED else None)
+    if not is_real or recipe.is_provisional or (recipe.problem and not is_built_per_sample(cls)):
         return recipe
     if len(known) > _MOST_KEPT:
         known.clear()
-    if not is_shared and not recipe.problem:
-        _adopt(obj, recipe, own_rules)
-    recipe.suits_any_settings = is_shared and not (recipe.unexplained or recipe.problem)
-    if not is_real:
-        return recipe
-    # The instance's kind is known by what it keeps, which may now be less.
-    dropped = (findings.derived - own_rules.kept_anyway) | (
-        recipe.named if own_rules.derives_all else set()
-    )
-    for each in (
-        signature,
-        {n: v for n, v in signature.items() if n not in dropped or not own_rules.is_open(n)},
-    ):
-        if each is signature or recipe.optional.isdisjoint(signature.keys() - each.keys()):
-            known[frozenset(each.items())] = recipe
-            known[_shape_of(each)] = count + 1, recipe
+    # From now on such an instance may keep less, and must still find its recipe.
+    dropped = set(filter(rules.is_open, findings.derived | (recipe.named & findings.computed)))
+    reduced = {name: each for name, each in signature.items() if name not in dropped}
+    for each in [signature, reduced] if recipe.optional.isdisjoint(dropped) else [signature]:
+        known[frozenset(each.items())] = recipe
+        known[signatures.without_settings(each)] = count + 1, recipe
     return recipe
 
 
@@ -273,7 +213,8 @@ def settle(obj: object, rules: ClassRules | None = None, is_to_change: bool = Fa
     if recipe.problem and keep_optional(obj, rules):
         return settle(obj, rules, is_to_change)
     if recipe.problem and keeping.was_stored(obj):
-        if names := set(filter(classes.rules_for(obj).is_undecided, recipe.problem.values)):
+        names = set(filter(classes.rules_for(obj).is_undecided, recipe.problem.values))
+        if names:
             keeping.keep(obj, names)
             return settle(obj, rules, is_to_change)
     if recipe.problem and (is_to_change or not is_built_per_sample(cls)):
@@ -286,7 +227,7 @@ def keep_optional(obj: object, rules: ClassRules | None) -> bool:
     stored = introspection.stored_attributes(obj)
     rules = (rules or classes.rules_of(type(obj))).for_names(stored)
     names = [n for n in stored if n in classes.findings_of(type(obj)).optional & rules.learnt]
-    if not names:
+    if not names or not type(obj).__dictoffset__:
         return False
     as_if_given = recipe_for(obj, rules.for_names(map(keep_marker, names)))
     try:

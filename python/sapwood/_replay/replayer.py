@@ -7,13 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from sapwood._errors import LeafError
+from sapwood._errors import LeafError, listing
 from sapwood._replay import arguments, running, sandbox
 from sapwood._replay.comparing import ABSENT, Comparison
 from sapwood._replay.recipe import Recipe
 from sapwood._replay.running import Path, Run
 from sapwood._rules import classes, leaves
 from sapwood._rules.wording import show
+
+_ANY_SIZE = 3
 
 
 def like_example(number: Any, example: Any) -> Any:
@@ -28,6 +30,9 @@ def like_example(number: Any, example: Any) -> Any:
 
 def stand_in(typed: Any, example: Any) -> Any:
     """A value of this shape and dtype, made of the example's numbers if there is one."""
+    # A symbolic size, as in an export, may be any.
+    shape = [size if isinstance(size, int) else _ANY_SIZE for size in typed.shape]
+    typed = jax.ShapeDtypeStruct(tuple(shape), typed.dtype)
     if jax.numpy.issubdtype(typed.dtype, jax.dtypes.prng_key):
         return (
             jax.random.split(jax.random.key(0), typed.shape) if typed.shape else jax.random.key(0)
@@ -110,10 +115,10 @@ class Replayer:
             made = outcome.made.get(attribute, given)
             is_exempt = made is given or self.recipe.edits_parts or attribute in self.recipe.idle
             if not is_exempt and not arguments.is_stored_as_given(given, made):
+                sites = listing(sorted(f"{name}.{each}" for each in self.names))
                 raise LeafError(
-                    f"{', '.join(sorted(f'{name}.{each}' for each in self.names))} cannot be derived, since "
-                    f"{name}'s constructor would change an argument: given {attribute}="
-                    f"{show(given)}, it stores {show(made)}. Give it a value that the constructor "
-                    "keeps, or bound it in Parameters."
+                    f"{sites} cannot be derived, since {name}'s constructor would change an "
+                    f"argument: given {attribute}={show(given)}, it stores {show(made)}. Give it a "
+                    "value that the constructor keeps, or bound it in Parameters."
                 )
         return outcome

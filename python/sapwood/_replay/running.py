@@ -71,8 +71,8 @@ def mapped(
             if name not in rules.derived:
                 introspection.store(new, name, below(name, item) if name in children else item)
     elif _compat.is_node(value):
-        children, treedef = jax.tree.flatten(value, is_leaf=lambda each: each is not value)
-        new = treedef.unflatten(list(itertools.starmap(below, enumerate(children))))
+        treedef = _compat.structure(value, is_leaf=lambda each: each is not value)
+        new = treedef.unflatten(itertools.starmap(below, enumerate(treedef.flatten_up_to(value))))
     elif classes.is_part(value):
         new = copies[id(value)] = object.__new__(type(value))
         for name, item in introspection.stored_attributes(value).items():
@@ -106,10 +106,11 @@ def holds_placeholders(obj: object, rules: ClassRules) -> bool:
     stored = introspection.stored_attributes(obj)
     names = stored.keys() if rules.traces_all else stored.get(TRACED_NAMES, ())
     held = (item for name in names for item in contents.innermost_items(stored.get(name)))
-    others = [item for item in held if not (item is None or leaves.is_numeric(item))]
+    others = [item for item in held if not leaves.is_numeric(item)]
     if rules.traces_all:  # A field may hold a string or a function for use on the host.
         return any(type(item) is object or leaves.is_abstract(item) for item in others)
-    return not all(map(_compat.is_node, others))
+    is_blanked = any(stored.get(name) is None for name in names)
+    return is_blanked or not all(map(_compat.is_node, others))
 
 
 def is_tracer(value: object) -> bool:

@@ -9,12 +9,16 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from sapwood._replay.comparing import ABSENT
 from sapwood._replay.recipe import Recipe
 from sapwood._rules import leaves
 from sapwood._rules.constructors import constructor_of
 
-_are_atoms = leaves.ATOMS.issuperset
+_ATOMS = leaves.ATOMS | {np.float64}
+_FLOATS = (float, np.float64)
+_are_atoms = _ATOMS.issuperset
 
 
 def getter(names: Sequence[Any]) -> Callable[[Mapping[Any, Any]], tuple[Any, ...]]:
@@ -30,12 +34,21 @@ def key_of(stored: Mapping[Any, Any]) -> tuple[Any, ...] | None:
     for value in stored.values():
         cls = type(value)
         if cls is tuple and _are_atoms(map(type, value)):
-            key.append(tuple([float if type(x) is float else (type(x), x) for x in value]))
-        elif cls in leaves.ATOMS:
-            key.append(cls if cls is float else (cls, value))
+            key.append(tuple([float if type(x) in _FLOATS else (type(x), x) for x in value]))
+        elif cls in _ATOMS:
+            key.append(cls if cls in _FLOATS else (cls, value))
         else:
             return None
     return tuple(key)
+
+
+def hold_no_parts(instances: Sequence[Any]) -> bool:
+    """Whether instances with the same names and types hold only data, and tuples of atoms."""
+    stored = vars(instances[0])
+    tuples = [name for name, value in stored.items() if type(value) is tuple]
+    items = itertools.chain.from_iterable(obj.__dict__[n] for n in tuples for obj in instances)
+    others = (value for value in stored.values() if type(value) is not tuple)
+    return all(map(leaves.is_plain_data, others)) and _are_atoms(map(type, items))
 
 
 class Shortcut:
@@ -60,7 +73,7 @@ def shortcut_for(cls: Any, recipe: Recipe, stored: Mapping[Any, Any]) -> Shortcu
     """There is one if each argument is a whole attribute, and nothing leads back to the instance."""
     constructor, homes = constructor_of(cls), recipe.arguments.homes
     whole = {
-        s.parameter: h.attribute for s, h in homes.items() if s.index is None and h.key is ABSENT
+        s.parameter: h.attribute for s, h in homes.items() if s.item is None and h.key is ABSENT
     }
     is_simple = len(whole) == len(homes) and not (recipe.arguments.made_up or recipe.bound)
     is_simple &= recipe.can_run and not (recipe.problem or recipe.is_provisional or recipe.optional)

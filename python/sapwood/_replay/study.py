@@ -5,6 +5,7 @@ it. What is neither is a constant, a random draw, or something that was filled i
 `Recipe` serves all instances with the same attributes and settings, and `proof` holds each against it.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -96,7 +97,7 @@ class Study:
         """For each number that is not stored, the attributes that it moves."""
         search, moves = self.search, self.moves
         left_out = classes.findings_of(search.cls).optional - search.kept.keys()
-        split = {slot.parameter for slot in search.homes if slot.index is not None}
+        split = {slot.parameter for slot in search.homes if slot.item is not None}
         for name in search.parameters:
             slot, value = Slot(name), search.value_of(Slot(name))
             if slot in search.homes:
@@ -117,8 +118,10 @@ class Study:
             runs = [search.run_with(slot, (value or 1) * share, True) for share in (0.61, 0.53)]
             moved = moves.changed(*runs) - moves.homes
             return moved if moved & self.mismatches else set()
-        if type(value) is bool and not (flipped := search.run_with(slot, not value, True)).error:
-            if explained := self.mismatches - moves.unlike(self.held, flipped):
+        if type(value) is bool:
+            flipped = search.run_with(slot, not value, True)
+            explained = self.mismatches - moves.unlike(self.held, flipped)
+            if explained and not flipped.error:
                 others = moves.with_all_moved(search.values, **{slot.parameter: not value})
                 reason = f"it was made with {slot.parameter}={not value}, which it does not store"
                 self._refuse(sorted(explained & moves.changed(others, flipped)), reason)
@@ -171,25 +174,17 @@ class Study:
                 self._refuse(names, f"that also depends on {name}, which it does not store")
 
     def _refuse_alternatives(self) -> None:
-        """Of two arguments that say the same, one may outrank the other, which may have been given."""
-        search = self.search
-        for slot, (name, _) in arguments.by_name(search.cls, search.kept).items():
-            for other, (home, _) in search.homes.items():
-                if home in self.recipe.follows.get(name, ()) and self.rules.is_undecided(name):
-                    values = {n: x for n, x in search.values.items() if n != other.parameter}
-                    outcome = arguments.try_run(
-                        search.cls, values | {slot.parameter: self.held[name]}
-                    )
-                    is_same = Comparison(digits=0.5).agrees(self.held[home], outcome.made.get(home))
-                    if (
-                        is_same
-                        and not outcome.error
-                        and arguments.default_of(search.cls, other) is None
-                    ):
-                        reason = (
-                            f"{name} and {home} give each other, and either may have been given"
-                        )
-                        self._refuse([name, home], reason, can_derive=True)
+        """Of two arguments that say the same, the one that is outranked may have been given."""
+        search, agrees = self.search, Comparison(digits=0.5).agrees
+        named = arguments.by_name(search.cls, search.kept).items()
+        for (slot, (name, _)), (other, (home, _)) in itertools.product(named, search.homes.items()):
+            is_outranked = home in self.recipe.follows.get(name, ()) and self.rules.is_open(name)
+            if is_outranked and arguments.default_of(search.cls, other) is None:
+                values = {n: x for n, x in search.values.items() if n != other.parameter}
+                outcome = arguments.try_run(search.cls, values | {slot.parameter: self.held[name]})
+                if not outcome.error and agrees(self.held[home], outcome.made.get(home)):
+                    reason = f"{name} and {home} give each other, and either may have been given"
+                    self._refuse([name, home], reason, can_derive=True)
 
     def _follow_far(self) -> None:
         recipe, moves = self.recipe, self.moves
@@ -208,12 +203,12 @@ class Study:
 
     def _find_optional(self) -> None:
         search, cls = self.search, self.search.cls
-        if self.rules.derives_all or not cls.__dictoffset__:
+        if self.rules.derives_all:
             return
         optional = {
             name
             for slot, (name, key) in search.homes.items()
-            if key is ABSENT and slot.index is None and name in search.traced
+            if key is ABSENT and slot.item is None and name in search.traced
             if arguments.default_of(cls, slot) is not ABSENT and self.rules.is_undecided(name)
             if self.moves.is_filled_in(slot)
         }

@@ -5,6 +5,8 @@ numbers. Any other runs on the host, through a callback.
 """
 
 import contextlib
+import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -159,7 +161,6 @@ def _callback(
             )
         ]
 
-    # A float may be the int 0 on the branch that the sample took.
     types = [jax.typeof(x) for form in forms.values() for x in numbers_in(form).values()]
     size = sum(math.prod(x.shape) for x in traced.values())
     return host.traceable(
@@ -170,12 +171,35 @@ def _callback(
 def _irregular(cls: type, name: Any, obstacle: str) -> LeafError:
     site = attribute(cls, name)
     return LeafError(
-        f"{site} is derived, and is no number or array of a fixed shape, so a transform cannot get it "
-        f"from a constructor that takes no tracers: {obstacle}. Write that with jax.numpy, fix the "
-        "arguments that it follows, or fit on the host with Parameters.unravel of a NumPy vector. "
-        f"If it may keep its present value, pass static={site!r} to register_model, or "
+        f"{site} is derived, and is no number or array of a fixed shape, so a transform cannot get "
+        f"it from a constructor that takes no tracers: {obstacle}. Write that with jax.numpy, fix "
+        "the arguments that it follows, or fit on the host with Parameters.unravel of a NumPy "
+        f"vector. If it may keep its present value, pass static={site!r} to register_model, or "
         f"dynamic={site!r} if it holds arrays."
     )
+
+
+def _through_host(
+    player: Replayer, inputs: Mapping[Any, Any], traced: Mapping[Path, Any], forms: dict[Any, Any]
+) -> dict[Any, Any]:
+    """`forms` has a sample of each attribute, whose numbers are replaced by the callback's."""
+    # A float may be the int 0 on the branch that the sample took.
+    floats = player.recipe.sometimes_float
+    forms = {n: float(v) if type(v) is int and n in floats else v for n, v in forms.items()}
+    fixed = running.with_items(dict(inputs), dict.fromkeys(traced, _Hole))
+    make = functools.partial(_callback, player, fixed, traced, forms)
+    # Parts whose fixed numbers are equal get the very same function, so `sum_parts` merges them.
+    if fixed_key := static_keys.key_if_any(fixed):
+        key = fixed_key, *map(jax.typeof, traced.values()), *forms, _compat.X64.value
+        call = _kept(player.recipe.ways, key, make)
+    else:
+        call = make()
+    halves = ((x.real, x.imag) if np.iscomplexobj(x) else (x,) for x in traced.values())
+    results = iter(call(*itertools.chain.from_iterable(halves)))
+    return {
+        name: running.with_items(form, {at: next(results) for at in numbers_in(form)})
+        for name, form in forms.items()
+    }
 
 
 def derive(
@@ -184,48 +208,19 @@ def derive(
     """A scratch instance, and those derived attributes that are made in the same way as `name`."""
     way, recipe = way_for(player, inputs, traced), player.recipe
     if name in way.direct and not (outcome := player.run(inputs)).error:
-        return outcome.scratch, {
-            n: v for n, v in player.derived(outcome).items() if n in way.direct
-        }
+        made = player.derived(outcome)
+        return outcome.scratch, {each: made[each] for each in made if each in way.direct}
     with _compat.outside_any_trace():
         sample, real = _sample(player, inputs)
-    made, movers = player.derived(real), {path[0] for path in traced}
-    fixed_before = running.items_in(dict(inputs))
-    is_own = all(
-        x is fixed_before[at] for at, x in running.items_in(sample).items() if at not in traced
-    )
-    steady = {
-        n: v
-        for n, v in made.items()
-        if n not in recipe.moving or (is_own and movers.isdisjoint(recipe.may_follow[n]))
-    }
+    # What follows none of the arguments that the sample has replaced is right as it made it.
+    own, sampled = running.items_in(dict(inputs)), running.items_in(sample)
+    replaced = {path[0] for path in own if sampled.get(path) is not own[path]}
+    made = player.derived(real)
+    steady = {n: v for n, v in made.items() if replaced.isdisjoint(recipe.may_follow.get(n, ()))}
     if name in steady or (name not in made and name not in recipe.moving):
         return real.scratch, steady
-    forms = {
-        n: v
-        for n, v in made.items()
-        if n not in steady and n not in recipe.irregular and replayer.is_all_numbers(v)
-    }
+    regular = (each for each in made if each not in steady and each not in recipe.irregular)
+    forms = {each: made[each] for each in regular if replayer.is_all_numbers(made[each])}
     if name not in forms:
         raise _irregular(player.cls, name, way.obstacle)
-    forms = {
-        n: float(v) if type(v) is int and n in recipe.sometimes_float else v
-        for n, v in forms.items()
-    }
-    fixed = running.with_items(dict(inputs), dict.fromkeys(traced, _Hole))
-    # Parts whose fixed numbers are equal get the very same function, so `sum_parts` merges them.
-    contents_key = static_keys.key_if_any(running.mapped(fixed, lambda item, _: item))
-    key = "callback", contents_key, *map(jax.typeof, traced.values()), *forms, _compat.X64.value
-    make = lambda: _callback(player, fixed, traced, forms)
-    call = _kept(recipe.ways, key, make) if contents_key else make()
-    operands = [
-        y
-        for x in traced.values()
-        for y in ((x.real, x.imag) if np.issubdtype(x.dtype, np.complexfloating) else (x,))
-    ]
-    results = iter(call(*operands))
-    carried = {
-        n: running.with_items(form, {at: next(results) for at in numbers_in(form)})
-        for n, form in forms.items()
-    }
-    return real.scratch, steady | carried
+    return real.scratch, steady | _through_host(player, inputs, traced, forms)

@@ -1,5 +1,6 @@
 """Reads a constructor's signature, and lays out a call of it. No user's code is run."""
 
+import itertools
 import types
 import weakref
 from collections.abc import Mapping
@@ -39,7 +40,7 @@ class Constructor:
         self.parameters = {each.name: each for each in own if each.kind is not each.VAR_KEYWORD}
         self.inherited: dict[str, Parameter] = {}
         stars = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-        for below, signature in zip(signatures, signatures[1:], strict=False):
+        for below, signature in itertools.pairwise(signatures):
             if not any(each.kind in stars for each in below):
                 break
             for each in signature:

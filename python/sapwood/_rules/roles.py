@@ -119,6 +119,9 @@ class ClassRules:
     learnt: frozenset[str] = frozenset()
     """These of them are derived because a replay has shown it, and not because an option says so."""
 
+    answered: frozenset[str] = frozenset()
+    """A replay can give these to an instance that lacks them, whatever the options now say."""
+
     kept_anyway: frozenset[str] = frozenset()
     """These would be, but for an instance's markers. Only `for_instance` gives rules with some."""
 
@@ -132,7 +135,7 @@ class ClassRules:
     """Whether the class's own code runs after each rebuild."""
 
     open_fields: Container[str] = ()
-    """These fields are set by the class's own code, and nothing has been said about them."""
+    """Nothing has been said of these fields, so the class's own code may compute them."""
 
     def take_options(self, told: Told, role_for: Mapping[str, Role]) -> None:
         """Add `register_model`'s options. Only `open_fields` among the declared can be derived."""
@@ -157,6 +160,7 @@ class ClassRules:
         self._as_declared = dict(self.declared)
         self.declared |= {name: (Role.TRANSIENT, why) for name, why in reasons.items()}
         self.derived = frozenset(reasons)
+        self.answered = self.derived | told.computed | told.derived
 
     def for_names(self, stored: Iterable[Any]) -> "ClassRules":
         """The rules of an instance that stores these names, among which may be markers."""
@@ -172,6 +176,7 @@ class ClassRules:
             self.learnt - kept,
             kept,
         )
+        rules.answered = self.answered - kept
         rules.declared = {n: each for n, each in self.declared.items() if n not in kept}
         rules.declared |= {n: each for n, each in self._as_declared.items() if n in kept}
         return rules
@@ -335,11 +340,7 @@ class DataclassRules(ClassRules):
             self.declared[name] = FIELD_ROLES[option], f"{option} field".removeprefix("dynamic ")
             if self.after_rebuild and not field.init:
                 self.declared[name] = Role.TRANSIENT, "set by __post_init__"
-        self.open_fields = {
-            name
-            for name, field in self.fields.items()
-            if not ((field.init and name[0] != "_") or name in options or self.after_rebuild)
-        }
+        self.open_fields = () if self.after_rebuild else self.fields.keys() - options.keys()
         self.take_options(told, FIELD_ROLES)
         self.kept_names = tuple(
             n for n in self.fields if not self.is_dropped(n) or n in self.learnt

@@ -250,7 +250,7 @@ def _add_methods(cls: Any, rules: DataclassRules) -> None:
         cls.__replace__ = methods.replace  # This is what `copy.replace` calls.
     if any(map(rules.is_dropped, rules.declared)):
         transients.allow_for(cls, rules)
-    elif rules.open_fields:
+    elif hasattr(cls, "__post_init__"):
         transients.forgive_in_repr(cls)
     _wrap_init(cls, rules)
 
