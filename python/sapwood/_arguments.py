@@ -31,7 +31,7 @@ def by_pattern(given: object, function: str) -> Iterable[tuple[Any, Any]]:
 def as_sharing(given: object) -> bool | None:
     if given is not None and not isinstance(given, bool):
         raise OptionError(
-            f"shared= was given {brief(given)}. Pass True or False. To join parts by path in a fit, use "
-            "tied=."
+            f"shared= was given {brief(given)}. Pass True or False. To join parts by path in a "
+            "fit, use tied=."
         )
     return given

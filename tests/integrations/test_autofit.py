@@ -235,7 +235,8 @@ def test_autogalaxys_profiles_follow_their_arguments_with_no_option(tmp_path):
 
         jax.config.update("jax_enable_x64", True)
         count = 0
-        for cls in [c for module in (ag.lp, ag.mp, ag.lmp) for _, c in inspect.getmembers(module, inspect.isclass)]:
+        members = [inspect.getmembers(each, inspect.isclass) for each in (ag.lp, ag.mp, ag.lmp)]
+        for _, cls in sum(members, []):
             try:
                 model = cls()
             except TypeError:  # It needs data.

@@ -1,4 +1,4 @@
-"""Which numbers vary by default: ints that were meant as floats do, and a class's constants do not."""
+"""Ints that were meant as floats vary by default, and a class's constants do not."""
 
 import numpy as np
 import pytest

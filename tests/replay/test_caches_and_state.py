@@ -1,4 +1,4 @@
-"""What is filled after construction is a cache that starts afresh, state that is kept, or refused."""
+"""What is filled later is a cache that starts afresh, state that is kept, or is refused."""
 
 import dataclasses
 
@@ -43,7 +43,8 @@ def used(start, method, *args):
         ),
         (
             "self._n, self.ready = None, False",
-            "def fill(self):\n if not self.ready: self._n, self.ready = self.x**2, True\n return self._n",
+            "def fill(self):\n if not self.ready: self._n, self.ready = self.x**2, True\n"
+            " return self._n",
             (),
         ),
     ],
@@ -60,7 +61,7 @@ def test_a_filled_cache_starts_afresh(start, method, args):
     [
         (
             "self.w = None",
-            "def fill(self, t):\n if self.w is None: self.w = self.x * np.random.normal(size=t.shape)",
+            "def fill(self, t):\n if self.w is None: self.w = self.x * np.random.randn(*t.shape)",
         ),
         ("self._w = None", "def fill(self, t):\n if self._w is None: self._w = np.zeros(t.shape)"),
         ("self._w = None", "def fill(self, t): self._w = t"),

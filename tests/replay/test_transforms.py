@@ -1,4 +1,4 @@
-"""A derived attribute can first be read under any transform, or of a batch, whatever its constructor."""
+"""A derived attribute can first be read under any transform, or of a batch."""
 
 import math
 
@@ -89,7 +89,8 @@ def test_the_host_gives_arrays_parts_and_ints_of_array_and_complex_arguments():
 
 
 def test_what_is_no_array_of_one_shape_is_refused_only_when_it_is_read_under_a_trace():
-    body = "self.x, self.k = x, k\nself.f = CubicSpline([0, 1], [0, x])\nself.t = np.arange(int(10 * x))"
+    body = "self.x, self.k = x, k\nself.f = CubicSpline([0, 1], [0, x])"
+    body += "\nself.t = np.arange(int(10 * x))"
     body += "\nself.label, self.y, self.g = f'{x}', math.sqrt(x), CubicSpline([0, 1], [0, k])"
     model = sw.register_model(
         class_with("x, k", body, CubicSpline=scipy.interpolate.CubicSpline)(4.0, 2.0)

@@ -60,12 +60,16 @@ def test_dynamic_and_shared_bring_back_the_old_leaves(tmp_path):
         keys = [jax.tree_util.keystr(key) for key, _ in jax.tree.leaves_with_path(model[0])]
         assert keys == [".fwhm", ".sigma", ".index"]
         assert load("moved-treedef") == jax.tree.structure(model)
-        assert sw.Parameters([*model, model[0]], shared=False).names == load("moved-parameters").names
+        p = sw.Parameters([*model, model[0]], shared=False)
+        assert p.names == load("moved-parameters").names
         blob = (folder / "moved-jax-0.12.2.exported").read_bytes()
-        for part, stored in zip(model, re.findall(rb'[{]"sapwood".*?[]][}]', blob)[::-1], strict=True):
-            assert codec.decode(type(part), registry.load_aux, stored) is jax.tree.structure(part).node_data()[1]
+        documents = re.findall(rb'[{]"sapwood".*?[]][}]', blob)[::-1]
+        for part, stored in zip(model, documents, strict=True):
+            aux = codec.decode(type(part), registry.load_aux, stored)
+            assert aux is jax.tree.structure(part).node_data()[1]
         if jax.__version_info__[:2] == (0, 12):  # JAX reads its own format for only six months.
-            assert jax.export.deserialize(bytearray(blob)).call(jax.tree.map(np.float32, model)) == 19
+            exported = jax.export.deserialize(bytearray(blob))
+            assert exported.call(jax.tree.map(np.float32, model)) == 19
     """
     run(tmp_path, source)
 

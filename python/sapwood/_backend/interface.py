@@ -26,11 +26,11 @@ class Layout(Protocol):
     after_rebuild: Any
     reduce_aux: Callable[[Any], Any]
     on_tracers: Callable[[Any], None]
-    """Once this is set, it is called with each instance that is rebuilt with a tracer for a child."""
+    """Once set, this is called with each instance that is rebuilt with a tracer for a child."""
 
 
 class Watch(Protocol):
-    """Stands for the attributes whose values must have been proven, before a flatten accepts them."""
+    """Stands for the attributes whose values a flatten accepts only once they are proven."""
 
     def prove(self, obj: Any, /) -> bool:
         """Accept the instance, or raise. False means that it must be read again."""

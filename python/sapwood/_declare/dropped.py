@@ -46,7 +46,7 @@ def _codes_of(cls: type) -> set[types.CodeType]:
 
 
 def _is_being_built(obj: object) -> bool:
-    """Whether the instance's own constructor is asking, as with `hasattr`, for what it has yet to set."""
+    """Whether the instance's own constructor is asking for what it has yet to set."""
     frame: types.FrameType | None = sys._getframe(3)
     for _ in range(_MOST_FRAMES):
         if frame is None:

@@ -108,7 +108,7 @@ def meet(owner: Any, name: Any, value: Any) -> int:
 
 
 def _look_over(obj: Any) -> bool | None:
-    """The backend's hook for an instance with new static values, which may choose another branch."""
+    """The backend's hook for new static values, which may make a constructor compute more."""
     findings = classes.findings_of(type(obj))
     version = findings.version
     recipe = recipes.settle(obj)

@@ -204,7 +204,7 @@ class Survey:
         return self._rules[cls]
 
     def _study(self, place: Place) -> ClassRules:
-        """Find what the instance derives, and prove it. A refusal waits until the names are checked."""
+        """Find what the instance derives, and prove it. A refusal waits for `raise_refusal`."""
         obj, cls = place.value, type(place.value)
         if place.is_from_library or recipes.is_built_per_sample(cls):
             return self._rules_for(obj)

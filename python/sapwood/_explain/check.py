@@ -1,7 +1,8 @@
 """`check`: looks at every place in a tree for what would make a transform fail or go wrong.
 
 It finds what one flatten cannot see, such as a part that stands at two paths, or a static function
-that holds a parameter. Nodes that other code registered are tried by `laws`, and the user's function by `calls`. The tree is left as it was.
+that holds a parameter. Nodes that other code registered are tried by `laws`, and the user's
+function by `calls`. The tree is left as it was.
 """
 
 import itertools

@@ -100,9 +100,7 @@ def _on_the_host(cursor: Cursor) -> list[str]:
     way = tracing.way_for_all_numbers(replayer.Replayer(type(obj), recipe, rules.derived), inputs)
     if not way or way.direct >= names:
         return []
-    return [
-        f"{type_name(obj)}'s constructor runs on the host, slowly, under a transform: {way.obstacle}"
-    ]
+    return [f"{type_name(obj)}'s constructor runs on the host under a transform: {way.obstacle}"]
 
 
 def _dropped_rows(cursor: Cursor) -> Iterator[_Row]:

@@ -19,7 +19,7 @@ Learnt = list[tuple[type, dict[str, Any]]]
 
 
 def is_dropped(cls: type, name: object) -> bool:
-    """Whether an option leaves the attribute out. What a replay has shown counts for nothing here."""
+    """Whether an option leaves the attribute out. A stored one outranks what a replay shows."""
     if cls in classes.registered:
         rules = classes.rules_of(cls)
         return rules.is_dropped(name) and name not in rules.learnt

@@ -32,9 +32,11 @@ def vet_parts(root: Cursor) -> None:
             continue
         if cursor.inner is None and classes.can_register(type(value)):  # It would be left out.
             raise LeafError(f"Cannot see inside {cursor.label}: {leaf_problem(value)}")
-        if cursor.is_registered and (
-            cursor.aux not in seen or classes.rules_of(type(value)).derived
-        ):
+        if not cursor.is_registered:
+            continue
+        # Flatten has proven each instance, but for what derived= names.
+        rules = classes.rules_of(type(value))
+        if cursor.aux not in seen or rules.derived != rules.learnt:
             seen.add(cursor.aux)
             try:
                 proof.prove_strictly(value)
@@ -68,7 +70,7 @@ def _is_array_or_part(value: object) -> bool:
 
 
 def refuse_what_may_be_one(root: Cursor, choices: Choices, shared: bool | None) -> None:
-    """Refuse an object at two paths whose numbers would vary apart. `root` is the user's own tree."""
+    """Refuse an object at two paths whose numbers would vary apart. `root` is the user's tree."""
     if shared is False:
         return
     repeats = sharing.repeats_in(root, _is_array_or_part if shared else sharing.is_any_part)
@@ -92,6 +94,7 @@ def refuse_what_may_be_one(root: Cursor, choices: Choices, shared: bool | None) 
             fix = f"shared=True joins only parts. To fit it as one, pass {tie}. For two, copy it."
         others = listing((each.path for each in apart[1:]), total=len(apart) - 1)
         raise StructureError(
-            f"One {type_name(later.value)} is both {first.path} and {later.path}, and may be meant as "
-            f"one set of parameters or as two. {fix}{f' Also shared: {others}.' * bool(others)}"
+            f"One {type_name(later.value)} is both {first.path} and {later.path}, and may be "
+            f"meant as one set of parameters or as two. {fix}"
+            + (f" Also shared: {others}." if others else "")
         )

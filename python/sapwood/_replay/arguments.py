@@ -1,8 +1,8 @@
 """Finds where an instance stores each of its constructor's arguments, by trying.
 
 An attribute with a parameter's name is the first guess. An argument that is not stored takes its
-default, or a made-up value if it has none. Each argument is then given another value, and its *home*
-is the attribute that follows it unchanged.
+default, or a made-up value if it has none. Each argument is then given another value, and its
+*home* is the attribute that follows it unchanged.
 """
 
 import itertools

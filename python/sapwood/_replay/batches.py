@@ -94,8 +94,8 @@ def _choose(player: Replayer, inputs: Mapping[Any, Any], name: Any, fewest: Any,
     site, path = attribute(player.cls, name), next(at for at in most if most[at] != fewest.get(at))
     raise StructureError(
         f"{site} is derived from {_label(path)}, whose first axis may be a batch of instances or "
-        f"its own, since {player.cls.__name__} has been given both ranks. Use a subclass for one of "
-        f"the two, or pass dynamic={site!r} to register_model."
+        f"its own, since {player.cls.__name__} has been given both ranks. Use a subclass for "
+        f"one of the two, or pass dynamic={site!r} to register_model."
     )
 
 
@@ -108,8 +108,8 @@ def _flattened(
     except ValueError:
         found = ", ".join(f"{_label(path)} has {shape}" for path, shape in shapes.items())
         raise StructureError(
-            f"{cls.__name__} has derived attributes, so extra axes of its arguments are taken for a "
-            f"batch, but they do not fit together: {found}. Give them the same leading axes."
+            f"{cls.__name__} has derived attributes, so extra axes of its arguments are taken for "
+            f"a batch, but they do not fit together: {found}. Give them the same leading axes."
         ) from None
     items = running.items_in(dict(inputs))
     own = {path: items[path].shape[len(shape) :] for path, shape in shapes.items()}

@@ -129,7 +129,7 @@ def _paired_contents(first: Any, second: Any) -> list[tuple[Any, Any, Any]] | No
     if contents.is_container(first):
         return pairs
     one, other = map(introspection.uncached_attributes, (first, second))
-    rules = classes.rules_for(first) if classes.is_part(first) else None
+    rules = classes.rules_for(first) if type(first) in classes.registered else None
     for name in one | other:
         values = one.get(name, ABSENT), other.get(name, ABSENT)
         # What is private or derived may be filled only when it is first needed.

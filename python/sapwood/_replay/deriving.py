@@ -42,7 +42,7 @@ def _attach(
 
 
 class _QuickRead(NamedTuple):
-    """How to fill in the instances that share a key of `shortcuts`, for as long as the rules last."""
+    """How to fill in the instances that share a key of `shortcuts`, while the rules last."""
 
     shortcut: shortcuts.Shortcut
     names: tuple[Any, ...]
@@ -89,7 +89,7 @@ def read_quickly(obj: Any, rules: ClassRules, name: str) -> dict[Any, Any] | Non
 
 
 def compute(obj: object, name: str) -> dict[Any, Any]:
-    """Some of the derived attributes, with this one if it is made. What is safe to keep is stored."""
+    """Derived attributes, among them this one if it is made. What is safe to keep is stored."""
     cls = type(obj)
     recipe = recipes.recipe_for(obj)
     if recipe.problem and not recipes.is_built_per_sample(cls):

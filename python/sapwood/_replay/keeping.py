@@ -1,7 +1,7 @@
 """Lets one instance keep, as leaves or settings, attributes that its class derives or refuses.
 
-Stored data needs this. What is derived now was a leaf in the release that stored it, so a fit may have
-moved it, and that value must not be lost.
+Stored data needs this. What is derived now was a leaf in the release that stored it, so a fit may
+have moved it, and that value must not be lost.
 """
 
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ _stored: dict[int, object] = {}
 
 
 def note_stored(obj: object) -> None:
-    """If this instance turns out to differ from a replay, it keeps its values and is not refused."""
+    """If this instance turns out to differ from a replay, it keeps its values."""
     if type(obj).__weakrefoffset__ and type(obj).__dictoffset__:
         _stored[id(obj)] = forget_with(obj, _stored)
 

@@ -1,4 +1,4 @@
-"""Moves a constructor's arguments, and sees which attributes change. `study` draws the conclusions."""
+"""Moves a constructor's arguments, and sees which attributes change, for `study`."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -92,7 +92,7 @@ class Moves:
         return set()
 
     def by_others_once_moved(self, slot: Slot) -> set[Any]:
-        """What the stored arguments change when this one has moved, as a zero that hides them has."""
+        """What the stored arguments change once this one has moved. A zero would hide that."""
         for other, outcome in self.search.moves(slot):
             stored = running.mapped(dict(self.search.kept), running.mover(arguments.NEAR))
             values = {slot.parameter: self.search.value_of(Slot(slot.parameter))}

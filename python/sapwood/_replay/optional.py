@@ -1,7 +1,8 @@
 """Finds out which optional arguments an instance was given, and which its constructor filled in.
 
-In `Disc(radius, height=None)` the height may be a tenth of the radius. Then it is derived. An instance
-that was given a height has a value that the constructor would not have filled in, and keeps that.
+In `Disc(radius, height=None)` the height may be a tenth of the radius. Then it is derived. An
+instance that was given a height has a value that the constructor would not have filled in, and
+keeps that.
 """
 
 from collections.abc import Mapping

@@ -1,8 +1,8 @@
 """Recognises a constructor that only stores its arguments, so that its class needs no study.
 
 Names alone cannot show that, since `self.amp = amp * norm(alpha)` has the right ones. So it is run
-with a new float for each float, and for each other traced argument an object that is good for nothing
-but being stored. That copies no part and no array.
+with a new float for each float, and for each other traced argument an object that is good for
+nothing but being stored. That copies no part and no array.
 """
 
 from collections.abc import Mapping

@@ -161,7 +161,7 @@ def prove(obj: object, rules: ClassRules | None = None, is_strict: bool = False)
 
 
 def prove_strictly(obj: object) -> None:
-    """This is for a model that is about to be fitted. It trusts no digest, and no fitting library."""
+    """This is for a model that is to be fitted. It trusts no digest, and no fitting library."""
     recipes.settle(obj, is_to_change=True)
     while not prove(obj, is_strict=True):
         pass
@@ -183,7 +183,7 @@ def _are_equal_arrays(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
 
 
 def prove_alike(instances: Sequence[Any], rules: ClassRules) -> list[Any]:
-    """Prove instances that hold no parts, and have the names and types of the first, which is proven.
+    """Prove instances that hold no parts, and are like the first, which is proven already.
 
     This is `prove` without its lookups. The result has those that need `prove` after all.
     """

@@ -44,7 +44,7 @@ _LARGEST_EXAMPLE = 4096
 
 
 class _Studying(threading.local):
-    """A constructor may flatten an instance of its own class, which must not start another study."""
+    """A constructor may flatten an instance of its own class. That must start no new study."""
 
     def __init__(self) -> None:
         self.classes: set[type] = set()
@@ -223,7 +223,7 @@ def settle(obj: object, rules: ClassRules | None = None, is_to_change: bool = Fa
 
 
 def keep_optional(obj: object, rules: ClassRules | None) -> bool:
-    """Have the instance keep the optional arguments that it was given, and say if there were any."""
+    """Have the instance keep the optional arguments that it was given. Say if there are any."""
     stored = introspection.stored_attributes(obj)
     rules = (rules or classes.rules_of(type(obj))).for_names(stored)
     names = [n for n in stored if n in classes.findings_of(type(obj)).optional & rules.learnt]

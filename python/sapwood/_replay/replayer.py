@@ -99,7 +99,7 @@ class Replayer:
         return {name: value for name, value in outcome.made.items() if name in self.names}
 
     def run_checked(self, inputs: Mapping[Any, Any]) -> Run:
-        """Raise what the constructor raises, and refuse numbers that it would not store as they are."""
+        """Raise what the constructor raises, and refuse numbers that it would convert."""
         outcome, name = self.run(inputs), self.cls.__name__
         if isinstance(outcome.error, sandbox.Stopped):
             raise LeafError(

@@ -40,7 +40,7 @@ _SEEDED = (
 
 
 class Stopped(BaseException):
-    """Ends a replay before it does harm. It is no `Exception`, so that few constructors catch it."""
+    """Ends a replay before it does harm. It is no `Exception`, so few constructors catch it."""
 
 
 class _Thread(threading.local):
@@ -83,7 +83,7 @@ def _guard(event: str, args: tuple[Any, ...]) -> None:
 
 @functools.cache
 def _audit_hook() -> Any:
-    """Python cannot remove a hook, so between replays this one calls a C function that does nothing."""
+    """Python cannot remove a hook, so between replays this one calls an idle C function."""
     hook = functools.partial(operator.is_)
     sys.addaudithook(hook)
     return hook

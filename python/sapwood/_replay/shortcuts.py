@@ -1,7 +1,7 @@
 """The quick way to replay an instance that holds only numbers and other atoms.
 
-Most parts of a large model are such instances. All that the general way looks up for each of them is
-worked out here once: which attributes to pass, and which to take back.
+Most parts of a large model are such instances. All that the general way looks up for each of them
+is worked out here once: which attributes to pass, and which to take back.
 """
 
 import itertools
@@ -70,7 +70,7 @@ class Shortcut:
 
 
 def shortcut_for(cls: Any, recipe: Recipe, stored: Mapping[Any, Any]) -> Shortcut | None:
-    """There is one if each argument is a whole attribute, and nothing leads back to the instance."""
+    """There is one if each argument is a whole attribute, and none leads back to the instance."""
     constructor, homes = constructor_of(cls), recipe.arguments.homes
     whole = {
         s.parameter: h.attribute for s, h in homes.items() if s.item is None and h.key is ABSENT

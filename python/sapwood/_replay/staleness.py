@@ -63,7 +63,7 @@ def under_a_trace(
     if ids is not None:
         is_moved = any(ids.get(name, id(value)) != id(value) for name, value in inputs.items())
         return Verdict([n for n in held if is_moved or ids.get(n) != id(held[n])], reason)
-    # The constructor has run under the transform, so tracers must have come of tracers, and only so.
+    # The constructor ran under the transform, so what follows a tracer is one, and nothing else is.
     abstract = {name for name, value in inputs.items() if not _compat.is_concrete(value)}
     traced = [name for name, value in held.items() if running.is_tracer(value)]
     numbers = (name for name in held if leaves.is_inexact(held[name]) and name not in traced)

@@ -1,8 +1,9 @@
 """Sorts an instance's attributes by how they follow its constructor's arguments.
 
 What a stored argument moves is derived. The only trace of an argument that is not stored stands for
-it. What is neither is a constant, a random draw, or something that was filled in later. The resulting
-`Recipe` serves all instances with the same attributes and settings, and `proof` holds each against it.
+it. What is neither is a constant, a random draw, or something that was filled in later. The
+resulting `Recipe` serves all instances with the same attributes and settings, and `proof` holds
+each against it.
 """
 
 import itertools

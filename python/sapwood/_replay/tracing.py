@@ -1,7 +1,7 @@
 """Computes derived attributes whose arguments hold tracers.
 
-A constructor is given the tracers themselves if it has been seen to make the same of them as of real
-numbers. Any other runs on the host, through a callback.
+A constructor is given the tracers themselves if it has been seen to make the same of them as of
+real numbers. Any other runs on the host, through a callback.
 """
 
 import contextlib
@@ -66,7 +66,7 @@ def _try_tracers(player: Replayer, inputs: Mapping[Any, Any], paths: list[Path])
     epsilon, obstacles = leaves.epsilon(jax.numpy.result_type(float)), []
 
     def traced(numbers: list[Any]) -> dict[Any, Any]:
-        """For each attribute that is right as far as can be seen, its tracers and what they must be."""
+        """The tracers of each attribute that is right in all else."""
         outcome = player.run(running.with_items(sample, dict(zip(paths, numbers, strict=True))))
         if error := outcome.error:
             obstacles.append(f"{running.failing_line(player.cls, error)} ({first_line(error)})")
@@ -122,7 +122,7 @@ def way_for(player: Replayer, inputs: Mapping[Any, Any], traced: Mapping[Path, A
 
 
 def way_for_all_numbers(player: Replayer, inputs: Mapping[Any, Any]) -> Way | None:
-    """The way under `jit` of the whole instance, or None if the constructor rejects these inputs."""
+    """The way if all floats are traced, or None if the constructor rejects these inputs."""
     numbers = {at: x for at, x in running.items_in(dict(inputs)).items() if leaves.is_inexact(x)}
     with contextlib.suppress(Exception):
         return way_for(player, inputs, numbers)

@@ -13,9 +13,10 @@ it, and `split` combines that with the value. The other modules answer one quest
     static_keys       Are two static values the same, and may a value be static at all?
     closures          Does a static function lead back to the model?
     float_hints       Was this attribute meant to be a float?
-    constructors      Which attributes are the constructor's arguments?
-    replay            What does the constructor make of them, when it is run again?
-    suspects          Would a transform get this instance silently wrong?
+    constructors      What does the constructor take?
+    findings          What have replays of it shown?
+    dict_order        In which order are the keys of a dict that an instance holds?
+    losses            Would a transform lose a unit, or the identity of a key?
     meanings          Does this array have a unit or a mask?
     libraries         Does this class belong to a general library?
     cycles            Does this tree contain itself?

@@ -1,7 +1,7 @@
 """Lets a dict that an instance holds keep its order, although JAX sorts the keys of every dict.
 
-The leaves stay in JAX's order. The aux data says how to put each dict back in its own, and a rebuild
-does so. `csrc/dict_order.h` tells the native core when to ask.
+The leaves stay in JAX's order. The aux data says how to put each dict back in its own, and a
+rebuild does so. `csrc/dict_order.h` tells the native core when to ask.
 """
 
 import operator

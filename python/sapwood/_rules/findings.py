@@ -1,4 +1,4 @@
-"""What replays of a class's constructor have shown. `_replay` writes this, and the rules read it."""
+"""What replays of a class's constructor have shown. `_replay` writes this for the rules."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -67,7 +67,7 @@ def _steps_of(code: types.CodeType) -> Iterator[dis.Instruction]:
 
 
 def assigned_by(function: types.FunctionType) -> set[str]:
-    """The attributes that a function assigns by name. This is for code that must not just be run."""
+    """The attributes that a function assigns by name, where running it to see is not safe."""
     return {step.argval for step in _steps_of(function.__code__) if step.opname == "STORE_ATTR"}
 
 
@@ -141,7 +141,7 @@ def slot_descriptors(cls: type) -> tuple[Any, ...]:
 
 
 def has_only_a_dict(cls: type) -> bool:
-    """Whether `obj.__dict__` has all that an instance stores, and reading it runs no user's code."""
+    """Whether `obj.__dict__` has all that an instance stores, and runs no user's code."""
     descriptor = dict_descriptor(cls)
     is_ordinary = find_in_mro(cls, "__getattribute__") is object.__getattribute__
     is_reachable = descriptor is not None and find_in_mro(cls, "__dict__") is descriptor

@@ -1,8 +1,8 @@
 """Refuses what a transform would lose, although a flatten could accept it.
 
 That is the unit or the mask of an array, and the identity of a part that is a dict's key. None of
-this is on the hot path: `look_at_value` is called for a value that `scanning` has marked as suspect,
-and for those of the first instance that splits in each way.
+this is on the hot path: `look_at_value` is called for a value that `scanning` has marked as
+suspect, and for those of the first instance that splits in each way.
 """
 
 from collections.abc import Iterator

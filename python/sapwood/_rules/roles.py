@@ -117,7 +117,7 @@ class ClassRules:
     """A rebuild drops these attributes, and their first read replays the constructor."""
 
     learnt: frozenset[str] = frozenset()
-    """These of them are derived because a replay has shown it, and not because an option says so."""
+    """These of them are derived because a replay has shown it, and not by an option."""
 
     answered: frozenset[str] = frozenset()
     """A replay can give these to an instance that lacks them, whatever the options now say."""
