@@ -106,23 +106,24 @@ def register_model(
     """Make every class that a model is made of a pytree, and return the model.
 
     Each instance is split by its values: arrays, floats and parts are traced, and ints, strings
-    and other settings are static. Calling it again is harmless, and adds to earlier options.
+    and other settings are static. What a constructor computes from its arguments is derived: it is
+    no leaf, and a rebuilt instance runs the constructor again when it is first read. The options
+    override that. Calling it again is harmless, and adds to earlier options.
 
     Args:
         model: A class, an instance, containers of them, or an autofit `Model` or `Collection`.
             Left out, the result is a class decorator.
         static: Attributes, as `"name"` or `"Class.name"`, that are static whatever they hold.
         dynamic: Attributes that are traced whatever they hold.
-        derived: Attributes that the constructor computes or fixes, or that it starts as a cache.
-            They are no leaves: a rebuilt instance runs the constructor again when one is first
-            read. `True` means all that it sets, but for its arguments, strings, bools and ints.
+        derived: Attributes that are derived even if no argument moves them. `True` means all that
+            the constructor sets, but for its arguments, and fixed strings, bools and ints.
         transient: Attributes that a rebuilt instance does without. In a mapping, each comes with
             a function that makes a fresh value when it is first read.
         opaque: Classes that are never registered, with their subclasses.
 
     Raises:
         OptionError: A name is unknown, or contradicts another. Nothing is registered then.
-        DeclarationError: A constructor cannot be run again for `derived`.
+        DeclarationError: An attribute cannot be kept in step with the constructor's arguments.
 
     Examples:
         >>> class Peak:
@@ -136,7 +137,7 @@ def register_model(
         >>> class Disc:
         ...     def __init__(self, radius):
         ...         self.radius, self.area = radius, 3 * radius**2
-        >>> disc = sw.register_model(Disc(2.0), derived=True)
+        >>> disc = sw.register_model(Disc(2.0))
         >>> sw.paths(disc), sw.update(disc, {"radius": 1.0}).area
         (['radius'], 3.0)
     """

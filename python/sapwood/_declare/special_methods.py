@@ -1,7 +1,7 @@
 """Adds behaviour to a special method of a user's class, without replacing that method.
 
-sapwood wraps `__reduce_ex__`, `__init_subclass__` and `__getattr__` this way. cloudpickle stores
-the wrappers with the class, so their attributes `owner` and `own` are a stored format.
+sapwood wraps `__reduce_ex__`, `__init_subclass__` and the attribute hooks this way. cloudpickle
+stores the wrappers with the class, so their attributes `owner` and `own` are a stored format.
 """
 
 import types

@@ -1,7 +1,7 @@
 """Reads what a user asks of a `Parameters` into arrays over the model's numbers.
 
 `Choices` says which numbers are free and what each of the others copies. Where a pattern has less
-effect than the user must have expected, it notes a doubt, which becomes a warning.
+effect than the user must have expected, it notes a refusal, or a doubt that is a warning.
 """
 
 import functools

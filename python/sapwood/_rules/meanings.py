@@ -1,7 +1,7 @@
 """Recognises arrays that mean more than their numbers: a unit, a mask, or a matrix's algebra.
 
 JAX and NumPy's own joining functions keep only the numbers. So sapwood's tools keep such an array
-whole or refuse it, and flatten warns of one that is on its way into JAX.
+whole or refuse it, and flatten refuses one that is on its way into JAX.
 """
 
 from typing import Any, NamedTuple

@@ -329,8 +329,8 @@ def dataclass(
         static_fields: Fields that are part of the structure, like `field(static=True)`.
         transient_fields: Fields that a rebuild drops, like `field(transient=True)`, and undeclared
             attributes, such as a cache that other code attaches.
-        rerun_post_init: Run `__post_init__` after each rebuild. `init=False` fields are then
-            recomputed instead of carried, so gradients flow through them.
+        rerun_post_init: Run `__post_init__` after each rebuild, and recompute every `init=False`
+            field. Without it, those that follow the other fields are computed when they are read.
         **options: Any option of `dataclasses.dataclass`.
 
     Raises:
