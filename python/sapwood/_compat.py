@@ -60,10 +60,8 @@ def is_node_class(cls: type) -> bool:
     """As `is_node`, for a class that keeps no state in C."""
     if hasattr(jax.tree_util, "is_tree_node"):
         return jax.tree_util.is_tree_node(cls)
-    try:
-        return is_node(object.__new__(cls))
-    except TypeError:  # The class is abstract.
-        return False
+    # Older releases tell only of an instance, and a blank one would run the class's `__del__`.
+    return cls in sys.modules["jax._src.tree_util"]._registry
 
 
 # `jax.extend.core` has these in public. But importing it adds to JAX's configuration, after which
