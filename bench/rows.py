@@ -261,12 +261,6 @@ NATIVE_ROWS = [
     Row("flatten, a static dataclass", "sapwood", PEER, 0.6, 1.0),
     Row("flatten, a chain 60 deep", "sapwood", PEER),
     Row("flatten, beside a marked instance", "sapwood", PEER),
-    Row("flatten, a class that computes", "sapwood plain", PEER, 0.8),
-    Row("flatten, a class that computes", "sapwood plain", "that of its arguments alone"),
-    Row("unflatten, a class that computes", "sapwood plain", PEER),
-    Row("jit call, a class that computes", "sapwood plain", PEER),
-    Row("10,000 instances that compute", "register_model", "constructing", 0.1),
-    Row("first read of a derived attribute", "rebuilt", "constructing"),
     Row("flatten with paths", "sapwood", PEER, 0.85, 1.0),
     Row("unflatten", "sapwood", PEER, 5, 8),
     Row("unflatten", "sapwood slots", PEER, 10, 15),
@@ -279,6 +273,13 @@ NATIVE_ROWS = [
     Row("nothing to pack, 81 arrays", "sw.jit", "jax.jit", 0.85, 1.0),
     Row("nothing to pack, 1 array", "sw.jit", "jax.jit", 0.85, 1.0),
     Row("nothing to pack, a static argument", "sw.jit", "jax.jit", 0.85, 1.0),
+    # These come last, since a row that follows the 10,000 instances runs a few percent slower.
+    Row("flatten, a class that computes", "sapwood plain", PEER, 0.8),
+    Row("flatten, a class that computes", "sapwood plain", "that of its arguments alone"),
+    Row("unflatten, a class that computes", "sapwood plain", PEER),
+    Row("jit call, a class that computes", "sapwood plain", PEER),
+    Row("10,000 instances that compute", "register_model", "constructing", 0.1),
+    Row("first read of a derived attribute", "rebuilt", "constructing"),
 ]
 
 PYTHON_ROWS = [
