@@ -8,6 +8,7 @@ import sys
 import threading
 import warnings
 
+import jax
 import numpy as np
 import pytest
 from support import Bag, class_with, files_called, leaves, options_in, raises
@@ -95,6 +96,18 @@ def test_a_finalizer_never_runs_for_a_scratch_instance():
     with raises(sw.DeclarationError, "Model.y", "__del__"):
         sw.register_model(model)
     assert not ended
+
+
+def test_a_later_instance_takes_one_replay_and_is_refused_like_the_first():
+    runs = []
+    cls = class_with("x", "self.x, self.y = x, 2 * x\nruns.append(x)", runs=runs)
+    jax.tree.leaves([sw.register_model(cls(1.0)), cls(2.0)])
+    runs.clear()
+    assert jax.tree.leaves(cls(3.0)) == [3.0] and runs == [3.0, 3.0]
+    edited = cls(4.0)
+    edited.y = 9.0
+    with raises(sw.DeclarationError, "Model.y", "give 8.0"):
+        jax.tree.leaves(edited)
 
 
 def test_a_proven_instance_is_flattened_without_a_replay():

@@ -16,6 +16,7 @@ import jax
 from sapwood._declare.marking import mark
 from sapwood._errors import warn
 from sapwood._locks import lockless_cached_property
+from sapwood._replay import proof
 from sapwood._rules import adapters, classes
 
 _THEIR_REGISTRIES = {
@@ -112,6 +113,8 @@ class AutofitAdapter(adapters.Adapter):
             instance = build(model, arguments, *args, **kwargs)
             if type(instance) in classes.registered and hasattr(instance, "__dict__"):
                 self.mark_instance(model, arguments, instance)
+                if vars(model).get("cls") is type(instance):  # A function might have edited it.
+                    proof.note_just_built(instance)
             return instance
 
         return instance_for_arguments

@@ -104,7 +104,7 @@ class Choices:
     def entry_of(self) -> Indices:
         """Where each number comes from in the vector, with the computed ones after it; or -1."""
         given = np.append(self.free, np.arange(self.numbering.total, self.source.size))
-        entries = np.full(self.source.size, -1)
+        entries: Indices = np.full(self.source.size, -1)
         entries[given] = np.arange(given.size)
         return entries[self.source]
 

@@ -239,4 +239,6 @@ def _propagated(slopes: dict[int, Array], count: int, covariance: Array) -> Arra
     variance = ((among @ jacobian) * jacobian).sum(axis=0)
     # Errors that cancel may leave a little below zero. More than that is no covariance's doing.
     is_real = variance >= -1e-6 * (np.diag(among) @ jacobian**2)
-    return np.where(is_real & ~jacobian[~is_known].any(axis=0), np.sqrt(abs(variance)), np.nan)
+    is_sound = is_real & ~jacobian[~is_known].any(axis=0)
+    errors: Array = np.where(is_sound, np.sqrt(abs(variance)), np.nan)
+    return errors

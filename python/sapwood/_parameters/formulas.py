@@ -198,7 +198,8 @@ class Formulas:
         def run(functions: list[int], values: Any) -> Any:
             model = self._model(vector, values, jnp)
             results = [_result(self._functions[function], model, jnp) for function in functions]
-            places = np.r_[tuple(self._spans[function] for function in functions)]
+            spans = (self._spans[function] for function in functions)
+            places = np.concatenate([np.arange(span.start, span.stop) for span in spans])
             return values.at[places].set(jnp.concatenate(results).astype(values.dtype))
 
         values = jnp.asarray(_compat.afresh(self._blank), vector.dtype)

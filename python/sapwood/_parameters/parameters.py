@@ -265,7 +265,7 @@ class Parameters(Generic[_Model]):
         formulas = self._formulas
         fit = estimates.Fit(
             self._choices,
-            formulas.extended if formulas else np.asarray,
+            formulas.extended if formulas else lambda values: values,
             self._scatterer.leaves,
             self._bounds,
             formulas.epsilon if formulas else epsilon(float),

@@ -77,7 +77,8 @@ def _is_whole_vector(default: Any, size: int, values: list[Any]) -> bool:
         return True
     if not isinstance(default, np.ndarray | jax.Array) or default.dtype.kind == "O":
         return False
-    return not np.isinf(default).any() and all(np.shape(value)[-1:] != (2,) for value in values)
+    is_finite = not np.isinf(np.asarray(default)).any()
+    return is_finite and all(np.shape(value)[-1:] != (2,) for value in values)
 
 
 def fill(choices: Choices, values: Mapping[str, Any], default: Any) -> Array:

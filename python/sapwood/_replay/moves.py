@@ -40,6 +40,7 @@ class Moves:
         bound: Those that lead back to the instance.
         reshaped: Those that a move has changed in more than their numbers.
         sometimes_float: Those that a move has made a float.
+        converts: Whether a far value was stored as another, as by `min(ratio, 1)`.
     """
 
     def __init__(self, search: Search, rules: ClassRules) -> None:
@@ -47,6 +48,7 @@ class Moves:
         self.homes = set(search.arguments.attributes)
         self.reshaped: set[Any] = set()
         self.sometimes_float: set[Any] = set()
+        self.converts = False
         again = self._with_other_draws(search.values)
         again = arguments.try_run(search.cls, search.values) if again.error else again
         self.noise = _differences(search.base, again)
@@ -105,8 +107,13 @@ class Moves:
 
         If the size of an array follows the argument, that must not be made to fill the memory.
         """
-        runs = (self.search.run_with(slot, each, True) for each in self._far_values(slot, is_size))
-        return set().union(*map(self.changed, runs))
+        changed: set[Any] = set()
+        for value in self._far_values(slot, is_size):
+            outcome = self.search.run_with(slot, value, True)
+            changed |= self.changed(outcome)
+            stored = self.search.homes[slot].read(outcome.made)
+            self.converts |= not (outcome.error or arguments.is_stored_as_given(value, stored))
+        return changed
 
     def _far_values(self, slot: Slot, is_size: bool) -> Iterator[Any]:
         value = self.search.value_of(slot)

@@ -7,8 +7,8 @@ assignment is noticed, and an instance that is as it was costs a digest.
 import collections
 import operator
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from sapwood._replay import (
     shortcuts,
     staleness,
 )
+from sapwood._replay.recipe import Recipe
 from sapwood._replay.refusals import Problem
 from sapwood._replay.replayer import Replayer
 from sapwood._replay.staleness import Verdict
@@ -31,6 +32,8 @@ from sapwood._rules import classes, introspection, leaves
 from sapwood._rules.roles import ClassRules
 
 _MOST_PROOFS_FOR_ONE_OBJECT = 1 << 16
+_MOST_PRECEDENTS = 4096
+_LEVELS_IN_A_KEY = 4
 
 _by_address: dict[int, tuple[object, collections.deque[Any]]] = {}
 """For each object that proofs know only by its address, a weak reference and those proofs."""
@@ -49,7 +52,7 @@ class Watch:
         self.names = names
 
     def prove(self, obj: Any, /) -> bool:
-        return prove(obj)
+        return _prove_like_an_earlier_one(obj) or prove(obj)
 
 
 def watch_for(rules: ClassRules, stored: Iterable[Any]) -> Watch | None:
@@ -96,6 +99,61 @@ def _note_instance(obj: object, rules: ClassRules) -> None:
     stored = introspection.stored_attributes(obj)
     if watch := watch_for(rules, stored):
         note_values(watch, tuple(map(stored.__getitem__, watch.names)))
+
+
+class _Precedent(NamedTuple):
+    """What a full proof leaves for later instances with its key, as a fit may make at each step."""
+
+    watch: Watch
+    get_watched: Callable[[Any], tuple[Any, ...]]
+    get_derived: Callable[[Any], tuple[Any, ...]]
+    shortcut: shortcuts.Shortcut | None
+    stores_all_arguments: bool
+
+
+def _key_for(obj: object, rules: ClassRules) -> tuple[Any, ...] | None:
+    return shortcuts.key_of(vars(obj), _LEVELS_IN_A_KEY) if rules.has_only_a_dict else None
+
+
+def _set_precedent(obj: object, rules: ClassRules, recipe: Recipe, derived: list[Any]) -> None:
+    key, findings = _key_for(obj, rules), classes.findings_of(type(obj))
+    if key and not recipe.problem and (watch := watch_for(rules, vars(obj))):
+        if len(rules.precedents) >= _MOST_PRECEDENTS:
+            rules.precedents.clear()
+        is_quick = shortcuts.key_of(vars(obj)) and not findings.draws
+        rules.precedents[key] = _Precedent(
+            watch,
+            shortcuts.getter(watch.names),
+            shortcuts.getter(derived),
+            shortcuts.shortcut_for(type(obj), recipe, vars(obj)) if is_quick else None,
+            not (recipe.drops_arguments or recipe.converts_arguments or findings.optional),
+        )
+
+
+def _precedent_for(obj: object) -> _Precedent | None:
+    rules = classes.rules_of(type(obj))
+    return rules.precedents.get(_key_for(obj, rules)) if rules.precedents else None
+
+
+def _prove_like_an_earlier_one(obj: object) -> bool:
+    """False decides nothing. Within a replay, this might be asked of its own scratch instance."""
+    known, stored = _precedent_for(obj), getattr(obj, "__dict__", {})
+    if not (known and (shortcut := known.shortcut)) or sandbox.is_replaying():
+        return False
+    made: list[Any] = []
+    running.attempt(lambda: made.extend(known.get_derived(shortcut.made_from(stored))))
+    held = known.get_derived(stored)
+    if [*map(type, made)] != [*map(type, held)] or tuple(made) != held:
+        return False
+    keeping.forget(obj)
+    note_values(known.watch, known.get_watched(stored))
+    return True
+
+
+def note_just_built(obj: object) -> None:
+    """The constructor has only now returned this instance, so a replay would show nothing new."""
+    if (known := _precedent_for(obj)) and known.stores_all_arguments:
+        note_values(known.watch, known.get_watched(vars(obj)))
 
 
 def note_rebuilt_under_trace(obj: object) -> None:
@@ -157,6 +215,8 @@ def prove(obj: object, rules: ClassRules | None = None, is_strict: bool = False)
         return False
     if not is_traced:
         _note_instance(obj, own_rules)
+    if shows_ranks and not is_traced and own_rules is classes.rules_of(cls):
+        _set_precedent(obj, own_rules, recipe, list(derived))
     return True
 
 

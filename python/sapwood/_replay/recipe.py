@@ -34,6 +34,7 @@ class Recipe:
         noise: For each attribute, the places in it that differ from one run to the next.
         edits_parts: Whether the constructor changes a part that it is given.
         drops_arguments: Whether a replay relies on a default, or on a made-up value.
+        converts_arguments: Whether the constructor stores some values of an argument as others.
         suits_any_settings: Whether instances with other settings need no look.
         is_provisional: Whether the constructor has rejected the numbers, so nothing was found.
         example: Numbers that the constructor takes together, to stand in for tracers.
@@ -61,7 +62,7 @@ class Recipe:
         self.unexplained: set[Any] = set()
         self.noise: dict[Any, dict[Path, Kind]] = {}
         self.edits_parts = self.drops_arguments = self.suits_any_settings = False
-        self.is_provisional = False
+        self.is_provisional = self.converts_arguments = False
         self.example: dict[Path, Any] = {}
         self.ways: dict[Any, Any] = {}
 

@@ -53,6 +53,10 @@ _here, _lock = _Thread(), make_lock()
 _replaying = 0
 
 
+def is_replaying() -> bool:
+    return _here.depth > 0
+
+
 def take_deed() -> str | None:
     """What this thread was last stopped from doing, even if its code has swallowed the stop."""
     deed, _here.deed = _here.deed, None
@@ -104,7 +108,7 @@ class _Muted:
 
 class _MatchesInReplay(type):
     def __subclasscheck__(cls, _: type) -> bool:
-        return _here.depth > 0
+        return is_replaying()
 
 
 _IGNORE: Any = ("ignore", None, _MatchesInReplay("InReplay", (Warning,), {}), None, 0)

@@ -30,10 +30,13 @@ def follow(old: Any, new: Any, changed: Collection[Any], replaced: Collection[An
 
     What is no longer as the constructor made it, or has been `replaced` too, is a value of its own.
     """
-    cls, recipe = type(old), recipes.settle(old, is_to_change=True)
+    cls, (before, after) = type(old), map(introspection.stored_attributes, (old, new))
+    only_moves = all(type(before.get(name)) is type(after.get(name)) is float for name in changed)
+    if only_moves and not recipes.is_built_per_sample(cls):
+        return
+    recipe = recipes.settle(old, is_to_change=True)
     if not recipe.unexplained and not classes.rules_of(cls).derived:
         return
-    before, after = map(introspection.stored_attributes, (old, new))
     inputs = [name for name in recipe.arguments.attributes if name in changed and name in after]
     if not any(_is_of_another_form(before[name], after[name]) for name in inputs):
         return

@@ -13,7 +13,7 @@ import numpy as np
 
 from sapwood._replay.comparing import ABSENT
 from sapwood._replay.recipe import Recipe
-from sapwood._rules import leaves
+from sapwood._rules import classes, leaves
 from sapwood._rules.constructors import constructor_of
 
 _ATOMS = leaves.ATOMS | {np.float64}
@@ -28,8 +28,11 @@ def getter(names: Sequence[Any]) -> Callable[[Mapping[Any, Any]], tuple[Any, ...
     return lambda stored: tuple([stored[name] for name in names])
 
 
-def key_of(stored: Mapping[Any, Any]) -> tuple[Any, ...] | None:
-    """What instances of one recipe have in common, if they hold only atoms and tuples of those."""
+def key_of(stored: Mapping[Any, Any], levels: int = 0) -> tuple[Any, ...] | None:
+    """What instances of one recipe have in common, if they hold only atoms and tuples of those.
+
+    With `levels`, they may also hold NumPy arrays, and parts that many deep.
+    """
     key: list[Any] = [*stored]
     for value in stored.values():
         cls = type(value)
@@ -37,9 +40,21 @@ def key_of(stored: Mapping[Any, Any]) -> tuple[Any, ...] | None:
             key.append(tuple([float if type(x) in _FLOATS else (type(x), x) for x in value]))
         elif cls in _ATOMS:
             key.append(cls if cls in _FLOATS else (cls, value))
+        elif levels and cls is np.ndarray:
+            key.append((cls, value.ndim))
+        elif levels and (part := _key_of_part(value, levels - 1)):
+            key.append(part)
         else:
             return None
     return tuple(key)
+
+
+def _key_of_part(value: Any, levels: int) -> tuple[Any, ...] | None:
+    registration = classes.registered.get(type(value))
+    key = (
+        key_of(vars(value), levels) if registration and registration.rules.has_only_a_dict else None
+    )
+    return key and (type(value), key)
 
 
 def hold_no_parts(instances: Sequence[Any]) -> bool:

@@ -200,6 +200,7 @@ class Study:
                 recipe.may_follow.setdefault(name, set(moves.homes))
         recipe.follows = {name: set() for name in recipe.may_follow} | recipe.follows
         recipe.idle = (moves.homes & self.search.traced).difference(*recipe.may_follow.values())
+        recipe.converts_arguments = moves.converts
         recipe.irregular = moves.reshaped & recipe.moving
 
     def _find_optional(self) -> None:
