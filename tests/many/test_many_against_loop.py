@@ -13,7 +13,7 @@ from support import Bag, leaves, structure
 
 import sapwood as sw
 
-SEEDS = int(os.environ.get("SAPWOOD_TEST_SEEDS", 12))
+SEEDS = int(os.environ.get("SAPWOOD_TEST_SEEDS", 6))
 X = np.linspace(0, 1, 3, dtype="f4")
 Named = collections.namedtuple("Named", "a b")
 

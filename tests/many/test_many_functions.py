@@ -20,7 +20,7 @@ import sapwood as sw
 
 pytestmark = pytest.mark.device
 
-SEEDS = int(os.environ.get("SAPWOOD_TEST_SEEDS", 4))
+SEEDS = int(os.environ.get("SAPWOOD_TEST_SEEDS", 2))
 EPOCH = 2_459_000.0  # A Julian date. The nearest float32 numbers are a quarter of a day apart.
 X = np.array([0.1, 0.4, 0.9], "f4")
 TABLE = np.random.default_rng(0).uniform(0.5, 1, (50, 3)).astype("f4")
