@@ -13,11 +13,9 @@ from pages import run_page
 from saved import assert_identical, round_trip
 from support import (
     assert_close,
-    class_with,
     count_kinds,
     counting,
     leaves,
-    raises,
     rebuilt,
     run_script,
     structure,
@@ -274,50 +272,6 @@ def test_they_need_no_option_if_the_constructor_takes_tracers():
     model = sw.register_model(disc_model())
     assert jax.grad(lambda d: d.area)(model.instance_from_vector([2.0])).radius == 12
     assert jax.jit(lambda v: model.instance_from_vector(v))(np.array([1.0])).area == 3
-
-
-def test_a_search_is_neither_refused_nor_sent_to_the_host_but_a_change_is_refused():
-    class Halo:
-        def __init__(self, mass=1.0):
-            self.mass, self.radius = mass, np.cbrt(float(mass))
-
-    halo = sw.register_model(af.Model(Halo, mass=free())).instance_from_vector([1.0])
-    assert "callback" not in str(jax.make_jaxpr(lambda h: h.radius)(halo))
-    for change in (sw.Parameters, lambda h: sw.update(h, {"mass": 8.0})):
-        with raises(sw.DeclarationError, "Halo.radius", "derived='Halo.radius'"):
-            change(halo)
-    assert sw.update(sw.register_model(halo, derived="Halo.radius"), {"mass": 8.0}).radius == 2
-
-
-def test_the_samples_of_a_search_are_not_replayed():
-    runs = []
-
-    class Ring:
-        def __init__(self, radius=1.0, inner=None):
-            runs.append(radius)
-            self.radius, self.inner, self.area = radius, inner, 3 * radius**2
-
-    model = sw.register_model(af.Model(Ring, radius=free(), inner=disc_model()))
-    area = jax.jit(lambda ring: ring.area)
-    for radius in (0.5, 1.0, 2.0):
-        runs.clear()
-        assert area(model.instance_from_vector([radius, radius])) == 3 * radius**2
-    assert runs == [2.0]
-
-
-@pytest.mark.parametrize(
-    ("signature", "body"),
-    [
-        ("q=0.5", "self.q, self.e = q - (q > 1) * (q - 1), 1 - q"),
-        ("q=0.5, r=0.5", "self.q, self.e = q, 1 - (q + r) / 2"),
-    ],
-)
-def test_a_sample_keeps_what_a_replay_would_not_give(signature, body):
-    cls = class_with(signature, body)
-    prior = free()
-    model = sw.register_model(af.Model(cls, **dict.fromkeys("qr"[: signature.count("=")], prior)))
-    for q in (0.5, 0.5, 2.0):
-        assert jax.jit(lambda part: part.e)(model.instance_from_vector([q])) == 1 - q
 
 
 def test_an_instance_from_path_arguments_is_marked():

@@ -5,16 +5,17 @@ A backend knows nothing of fields or options. When it meets a new set of attribu
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 
+from sapwood import _compat
 from sapwood._backend import CHILD, AttributeOrder, Aux, Layout, core
-from sapwood._replay import proof
+from sapwood._replay import proof, recipes, samples
 from sapwood._rules import classes, contents, dict_order, introspection
 from sapwood._rules.dict_order import Orders, Reorder
-from sapwood._rules.roles import TRACED_NAMES, Role
+from sapwood._rules.roles import TRACED_NAMES, Role, is_keep_marker
 
 _layouts: weakref.WeakValueDictionary[Any, Layout] = weakref.WeakValueDictionary()
 """Equal layouts must be one object, since aux data is interned by its layout's address."""
@@ -30,7 +31,8 @@ def layout_for(
     """`orders` has those attributes that hold a dict that is not sorted."""
     rules = classes.rules_of(cls)
     shown = tuple(map(rules.public_name, names))
-    after_rebuild: Any = _after_rebuild if rules.after_rebuild else None
+    has_hook = rules.after_rebuild or _may_be_spared(cls, names)
+    after_rebuild: Any = _after_rebuild if has_hook else None
     after_rebuild = Reorder(orders, after_rebuild) if orders else after_rebuild
     slots = tuple(introspection.slot_for(cls, name) for name in names)
     identity = (cls, names, roles, shown, slots, after_rebuild)
@@ -87,10 +89,17 @@ def keep_order(aux: Aux, children: tuple[Any, ...]) -> Aux:
     return with_orders(aux, orders) if orders else aux
 
 
+def _may_be_spared(cls: type, names: Collection[Any]) -> bool:
+    is_marked = recipes.is_built_per_sample(cls) and any(map(is_keep_marker, names))
+    return is_marked or not classes.findings_of(cls).spared.isdisjoint(names)
+
+
 def _after_rebuild(obj: object) -> None:
     """The hook is looked up afresh, since a layout outlives a change of its class's options."""
     if hook := classes.rules_of(type(obj)).after_rebuild:
         hook(obj)
+    if _compat.under_trace() and _may_be_spared(type(obj), introspection.stored_attributes(obj)):
+        samples.refuse_slopes(obj)
 
 
 def _key(name: object) -> object:

@@ -16,7 +16,7 @@ import jax
 from sapwood._declare.marking import mark
 from sapwood._errors import warn
 from sapwood._locks import lockless_cached_property
-from sapwood._replay import proof
+from sapwood._replay import proof, samples
 from sapwood._rules import adapters, classes
 
 _THEIR_REGISTRIES = {
@@ -106,6 +106,8 @@ class AutofitAdapter(adapters.Adapter):
             for cls in (self.af.Model, self.af.Collection):
                 # Every public way to an instance ends in this method.
                 cls._instance_for_arguments = self.marking(cls._instance_for_arguments)
+            fitness = _load("autofit.non_linear.fitness", "Fitness")
+            fitness.call = samples.as_step(fitness.call)
 
     def marking(self, build: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(build)

@@ -15,6 +15,7 @@ A *replay* is one such run, on a scratch instance. No rebuild makes one.
 
     proof        holds each instance against a replay, and finds any `staleness`
     keeping      lets an instance keep what its class derives: a stored one, or an `optional` one
+    samples      spares the instances that a search builds
     deriving     answers the read of a derived attribute, through `evaluating` and a `replayer`
     batches      does so for each sample of a chain or a stack
     tracing      does so under a transform, through `host` if the constructor takes no tracers

@@ -5,10 +5,14 @@ have moved it, and that value must not be lost.
 """
 
 from collections.abc import Iterable
+from typing import Any, Final
 
 from sapwood._by_id import forget_with
 from sapwood._rules import classes, introspection
 from sapwood._rules.roles import keep_marker
+
+AS_BUILT: Final = "as built"
+"""A marker with this value keeps an attribute only for as long as no argument is to change."""
 
 _stored: dict[int, object] = {}
 """These instances, by id, come from stored data and have yet to be proven."""
@@ -28,7 +32,14 @@ def forget(obj: object) -> None:
     _stored.pop(id(obj), None)
 
 
-def keep(obj: object, names: Iterable[str]) -> None:
+def keep(obj: object, names: Iterable[str], marker: object = True) -> None:
     for name in sorted(names):
-        introspection.store(obj, keep_marker(name), True)
+        introspection.store(obj, keep_marker(name), marker)
     classes.findings_of(type(obj)).version += 1  # Whoever is reading the instance must start again.
+
+
+def kept_as_built(obj: object) -> dict[str, Any]:
+    """The attributes with such a marker, unless an option has since said what they are."""
+    stored = introspection.stored_attributes(obj)
+    names = sorted(classes.rules_of(type(obj)).learnt.intersection(stored))
+    return {name: stored[name] for name in names if stored.get(keep_marker(name)) == AS_BUILT}

@@ -20,6 +20,7 @@ from sapwood._replay import (
     keeping,
     recipes,
     running,
+    samples,
     sandbox,
     shortcuts,
     staleness,
@@ -52,7 +53,7 @@ class Watch:
         self.names = names
 
     def prove(self, obj: Any, /) -> bool:
-        return _prove_like_an_earlier_one(obj) or prove(obj)
+        return not samples.spare(obj) and (_prove_like_an_earlier_one(obj) or prove(obj))
 
 
 def watch_for(rules: ClassRules, stored: Iterable[Any]) -> Watch | None:
@@ -152,7 +153,7 @@ def _prove_like_an_earlier_one(obj: object) -> bool:
 
 def note_just_built(obj: object) -> None:
     """The constructor has only now returned this instance, so a replay would show nothing new."""
-    if (known := _precedent_for(obj)) and known.stores_all_arguments:
+    if not samples.take(obj) and (known := _precedent_for(obj)) and known.stores_all_arguments:
         note_values(known.watch, known.get_watched(vars(obj)))
 
 
@@ -224,18 +225,16 @@ def prove_strictly(obj: object) -> None:
     """This is for a model that is to be fitted. It trusts no digest, and no fitting library."""
     recipes.settle(obj, is_to_change=True)
     while not prove(obj, is_strict=True):
-        pass
+        recipes.settle(obj, is_to_change=True)
 
 
 def _keep_or_refuse(obj: object, rules: ClassRules, verdict: Verdict) -> None:
     cls, stored = type(obj), introspection.stored_attributes(obj)
-    is_spared = keeping.was_stored(obj) or recipes.is_built_per_sample(cls)
-    if not (kept := rules.learnt.intersection(stored)) or not is_spared or not cls.__dictoffset__:
+    if not (cls.__dictoffset__ and recipes.keep_if_spared(obj, rules.learnt.intersection(stored))):
         advice = "To change an argument, use sapwood.update or the constructor, and no assignment"
         raise Problem(
             {name: stored[name] for name in verdict.stale}, f"{verdict.reason}. {advice}"
         ).error(cls)
-    keeping.keep(obj, kept)
 
 
 def _are_equal_arrays(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:

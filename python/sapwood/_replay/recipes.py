@@ -1,7 +1,7 @@
 """Keeps a `Recipe` for each kind of instance, and tells the rules what a study has found."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -19,7 +19,6 @@ from sapwood._replay import (
     running,
     sandbox,
     signatures,
-    tracing,
 )
 from sapwood._replay.arguments import Arguments, Search
 from sapwood._replay.comparing import ABSENT, Comparison
@@ -98,19 +97,7 @@ def _study(obj: object, rules: ClassRules, kept: dict[Any, Any], traced: set[Any
     if recipe.follows or recipe.named or recipe.optional or recipe.unexplained:
         recipe.example = _examples_in({name: inputs[name] for name in inputs.keys() & traced})
         findings.example = recipe.example | findings.example
-    if is_built_per_sample(cls) and not (recipe.problem or rules.derives_all):
-        names = filter(rules.is_open, recipe.follows.keys() | recipe.optional)
-        _spare_searches(cls, recipe, {name: held[name] for name in held.keys() & names}, inputs)
     return recipe
-
-
-def _spare_searches(cls: type, recipe: Recipe, new: dict[Any, Any], inputs: dict[Any, Any]) -> None:
-    """A search must be neither slowed nor refused, so only what takes tracers is derived for it."""
-    if new:
-        way = tracing.way_for_all_numbers(replayer.Replayer(cls, recipe, new), inputs)
-        if recipe.optional or not way or not way.direct >= new.keys() & recipe.moving:
-            reason = "a fitting library builds its instances, so it is not replayed unasked"
-            recipe.problem = Problem(dict(sorted(new.items())), reason, can_derive=True)
 
 
 def _only_stores(cls: Any, rules: ClassRules, kept: Mapping[Any, Any]) -> bool:
@@ -219,6 +206,12 @@ def settle(obj: object, rules: ClassRules | None = None, is_to_change: bool = Fa
             return settle(obj, rules, is_to_change)
     if recipe.problem and (is_to_change or not is_built_per_sample(cls)):
         raise recipe.problem.error(cls)
+    if recipe.problem:
+        classes.learn(cls, spared=recipe.problem.values)
+    if is_to_change and (values := keeping.kept_as_built(obj)):
+        reason = "this instance keeps the values with which a fitting library built it"
+        can_derive = bool(classes.findings_of(cls).is_slow_to_derive)
+        raise Problem(values, reason, can_derive=can_derive).error(cls)
     return recipe
 
 
@@ -233,10 +226,17 @@ def keep_optional(obj: object, rules: ClassRules | None) -> bool:
     try:
         return optional.keep_those_given(obj, as_if_given.arguments, stored, names)
     except DeclarationError:
-        if not keeping.was_stored(obj):
+        if not keep_if_spared(obj, names):
             raise
-        keeping.keep(obj, names)
         return True
+
+
+def keep_if_spared(obj: object, names: Collection[str]) -> bool:
+    """Stored data and a fitting library's instances keep what a replay would not give."""
+    is_stored = keeping.was_stored(obj)
+    if is_spared := bool(names) and (is_stored or is_built_per_sample(type(obj))):
+        keeping.keep(obj, names, True if is_stored else keeping.AS_BUILT)
+    return is_spared
 
 
 def keep_all(obj: object) -> None:

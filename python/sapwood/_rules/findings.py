@@ -15,18 +15,21 @@ class Findings:
         floats: Those that stand for an argument that is meant to be a float.
         inputs: Those on which a derived attribute may depend.
         unfilled: A dataclass's empty ones, which would split alike if they were filled.
+        spared: Those that would be refused, but that a fitting library builds the instances.
         ranks: For each number among the inputs, how many axes it has had in proven instances.
         example: Numbers that the constructor has taken, to stand in for tracers.
         drops_arguments: Whether a replay relies on a default.
         draws: Whether the constructor has been seen to use a global random generator.
+        is_slow_to_derive: Whether a replay would slow a search down, once one has asked.
     """
 
     def __init__(self) -> None:
         self.derived = self.caches = self.optional = self.computed = frozenset[Any]()
-        self.floats = self.inputs = self.unfilled = frozenset[Any]()
+        self.floats = self.inputs = self.unfilled = self.spared = frozenset[Any]()
         self.ranks: dict[str, frozenset[int]] = {}
         self.example: dict[tuple[Any, ...], Any] = {}
         self.drops_arguments = self.draws = False
+        self.is_slow_to_derive: bool | None = None
         self.version = 0  # It grows whenever a set does.
         self.recipes: dict[Any, dict[Any, Any]] = {}
         self.watches: dict[tuple[Any, ...], Any] = {}
