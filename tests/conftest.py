@@ -1,5 +1,6 @@
 """One suite for both backends: SAPWOOD_BACKEND chooses, and the default is the native core."""
 
+import gc
 import os
 
 # Asking for it by name makes a missing native core an error, never a quiet pass on the other one.
@@ -43,6 +44,13 @@ def pytest_collection_modifyitems(items):
             "tmp_path" in item.fixturenames
         ):  # where the tests that start Python again put its script
             item.add_marker("slow")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _freeze_older_objects():
+    """Each collection would otherwise walk all that JAX has kept from the earlier files."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
