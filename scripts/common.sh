@@ -57,6 +57,8 @@ make_env() {
 }
 
 # run_tests ENV BACKEND PYTEST_ARGUMENT...
+# Both backends, and many tests, give XLA the same programs, so it keeps all that it compiles.
 run_tests() {
-  SAPWOOD_BACKEND=$2 "$VENVS/$1/bin/python" -m pytest -q -n 2 --dist worksteal "${@:3}"
+  JAX_COMPILATION_CACHE_DIR=$VENVS/compiled JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 \
+    SAPWOOD_BACKEND=$2 "$VENVS/$1/bin/python" -m pytest -q -n 2 --dist worksteal "${@:3}"
 }

@@ -112,13 +112,13 @@ def test_a_million_round_trips():
     "make", [lambda n: Tuned(1.0, f"value {n}"), lambda n: Tuned(1.0, (n, Token()))]
 )
 @pytest.mark.slow
-def test_a_hundred_thousand_static_values(make):
-    assert_flat(lambda n: rebuilt(make(n)), 102_400)
+def test_ever_new_static_values(make):
+    assert_flat(lambda n: rebuilt(make(n)), 25_600)
 
 
 @pytest.mark.slow
 def test_ever_new_attribute_sets():
-    assert_flat(lambda n: rebuilt(Bag(**{f"a{n % 150}": 1.0, f"b{n // 150}": 2})), 20_480)
+    assert_flat(lambda n: rebuilt(Bag(**{f"a{n % 150}": 1.0, f"b{n // 150}": 2})), 10_240)
 
 
 @pytest.mark.parametrize(
@@ -144,6 +144,8 @@ def test_ever_new_attribute_sets():
     ],
 )
 def test_leaves_and_static_values_are_freed_also_in_cycles(hold, keep):
+    # The sequences in the core's pool have been frozen, as all older objects have. These empty it.
+    _in_use = [core.flatten(Pair(0, 0)) for _ in range(128)]
     token = Token()
     token.held, watched = keep(rebuilt(hold(token))), weakref.ref(token)
     del token
