@@ -210,7 +210,7 @@ def settle(obj: object, rules: ClassRules | None = None, is_to_change: bool = Fa
         classes.learn(cls, spared=recipe.problem.values)
     if is_to_change and (values := keeping.kept_as_built(obj)):
         reason = "this instance keeps the values with which a fitting library built it"
-        can_derive = bool(classes.findings_of(cls).is_slow_to_derive)
+        can_derive = bool(classes.findings_of(cls).sample_markers)
         raise Problem(values, reason, can_derive=can_derive).error(cls)
     return recipe
 

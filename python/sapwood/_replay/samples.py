@@ -15,11 +15,15 @@ from sapwood import _compat
 from sapwood._replay import keeping, recipes, running, tracing
 from sapwood._replay.replayer import Replayer
 from sapwood._rules import classes, introspection
+from sapwood._rules.roles import keep_marker
 
 _undecided: contextvars.ContextVar[dict[int, object] | None] = contextvars.ContextVar(
     "undecided", default=None
 )
-"""The samples of the running step, by id, whose classes may need sparing. It is None elsewhere."""
+"""The samples of the running step, by id, whose classes may need sparing.
+
+It is None outside a step. It is None in a traced one too, whose constructors must take tracers.
+"""
 
 _building_traces: weakref.WeakSet[Any] = weakref.WeakSet()
 """A constructor has run under each of these transforms, so its slopes are in the sample."""
@@ -30,7 +34,7 @@ def as_step(evaluate: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(evaluate)
     def step(*args: Any, **kwargs: Any) -> Any:
-        token = _undecided.set({})
+        token = _undecided.set(None if _compat.under_trace() else {})
         try:
             return evaluate(*args, **kwargs)
         finally:
@@ -39,23 +43,18 @@ def as_step(evaluate: Callable[..., Any]) -> Callable[..., Any]:
     return step
 
 
-def _keep_all(obj: object) -> None:
-    names = classes.rules_of(type(obj)).learnt.intersection(vars(obj))
-    keeping.keep(obj, names, keeping.AS_BUILT)
-
-
 def take(obj: object) -> bool:
     """Deal with a new instance if it is a sample that may need sparing, and say if it is one."""
-    if trace := _compat.current_trace():
-        _building_traces.add(trace)
-    if trace or (undecided := _undecided.get()) is None:
+    if (undecided := _undecided.get()) is None:
+        if trace := _compat.current_trace():
+            _building_traces.add(trace)
         return False
-    is_slow = classes.findings_of(type(obj)).is_slow_to_derive
-    if is_slow is None:  # This waits for a flatten, since many searches never make one.
+    markers = classes.findings_of(type(obj)).sample_markers
+    if markers is None:  # This waits for a flatten, since many searches never make one.
         undecided[id(obj)] = obj
-    elif is_slow:
-        _keep_all(obj)
-    return is_slow is not False
+        return True
+    vars(obj).update(markers)
+    return bool(markers)
 
 
 def spare(obj: object) -> bool:
@@ -68,10 +67,12 @@ def spare(obj: object) -> bool:
     inputs = recipes.inputs_of(obj, rules, recipe)
     way = tracing.way_for_all_numbers(player, inputs) if derived else None
     is_quick = way and not recipe.optional and way.direct >= derived.keys() & recipe.moving
-    is_slow = classes.findings_of(type(obj)).is_slow_to_derive = bool(derived and not is_quick)
-    if is_slow:
-        _keep_all(obj)
-    return is_slow
+    names = [] if is_quick else sorted(derived)
+    markers = dict.fromkeys(map(keep_marker, names), keeping.AS_BUILT)
+    classes.findings_of(type(obj)).sample_markers = markers
+    if names:
+        keeping.keep(obj, names, keeping.AS_BUILT)
+    return bool(names)
 
 
 def _is_moved_alone(value: Any) -> bool:

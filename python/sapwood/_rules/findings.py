@@ -20,7 +20,7 @@ class Findings:
         example: Numbers that the constructor has taken, to stand in for tracers.
         drops_arguments: Whether a replay relies on a default.
         draws: Whether the constructor has been seen to use a global random generator.
-        is_slow_to_derive: Whether a replay would slow a search down, once one has asked.
+        sample_markers: What lets a search's samples keep their values, once one was flattened.
     """
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class Findings:
         self.ranks: dict[str, frozenset[int]] = {}
         self.example: dict[tuple[Any, ...], Any] = {}
         self.drops_arguments = self.draws = False
-        self.is_slow_to_derive: bool | None = None
+        self.sample_markers: dict[str, object] | None = None
         self.version = 0  # It grows whenever a set does.
         self.recipes: dict[Any, dict[Any, Any]] = {}
         self.watches: dict[tuple[Any, ...], Any] = {}
