@@ -29,7 +29,7 @@ class Findings:
         self.ranks: dict[str, frozenset[int]] = {}
         self.example: dict[tuple[Any, ...], Any] = {}
         self.drops_arguments = self.draws = False
-        self.sample_markers: dict[str, object] | None = None
+        self.sample_markers: dict[str, str] | None = None
         self.version = 0  # It grows whenever a set does.
         self.recipes: dict[Any, dict[Any, Any]] = {}
         self.watches: dict[tuple[Any, ...], Any] = {}
