@@ -112,13 +112,13 @@ def test_a_million_round_trips():
     "make", [lambda n: Tuned(1.0, f"value {n}"), lambda n: Tuned(1.0, (n, Token()))]
 )
 @pytest.mark.slow
-def test_ever_new_static_values(make):
-    assert_flat(lambda n: rebuilt(make(n)), 25_600)
+def test_a_hundred_thousand_static_values(make):
+    assert_flat(lambda n: rebuilt(make(n)), 102_400)
 
 
 @pytest.mark.slow
 def test_ever_new_attribute_sets():
-    assert_flat(lambda n: rebuilt(Bag(**{f"a{n % 150}": 1.0, f"b{n // 150}": 2})), 10_240)
+    assert_flat(lambda n: rebuilt(Bag(**{f"a{n % 150}": 1.0, f"b{n // 150}": 2})), 20_480)
 
 
 @pytest.mark.parametrize(

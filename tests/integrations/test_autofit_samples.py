@@ -1,4 +1,4 @@
-"""The samples of a search are spared a replay, and no instance gives a stale number for that."""
+"""The samples of a search are spared a replay, and then refuse an update or a derivative."""
 
 import autofit as af
 import jax

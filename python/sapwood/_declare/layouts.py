@@ -5,7 +5,7 @@ A backend knows nothing of fields or options. When it meets a new set of attribu
 """
 
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -31,8 +31,8 @@ def layout_for(
     """`orders` has those attributes that hold a dict that is not sorted."""
     rules = classes.rules_of(cls)
     shown = tuple(map(rules.public_name, names))
-    has_hook = rules.after_rebuild or _may_be_spared(cls, names)
-    after_rebuild: Any = _after_rebuild if has_hook else None
+    after_rebuild: Any = _after_rebuild if rules.after_rebuild else None
+    after_rebuild = _after_spared_rebuild if _may_be_spared(cls, names) else after_rebuild
     after_rebuild = Reorder(orders, after_rebuild) if orders else after_rebuild
     slots = tuple(introspection.slot_for(cls, name) for name in names)
     identity = (cls, names, roles, shown, slots, after_rebuild)
@@ -89,7 +89,7 @@ def keep_order(aux: Aux, children: tuple[Any, ...]) -> Aux:
     return with_orders(aux, orders) if orders else aux
 
 
-def _may_be_spared(cls: type, names: Collection[Any]) -> bool:
+def _may_be_spared(cls: type, names: tuple[Any, ...]) -> bool:
     is_marked = recipes.is_built_per_sample(cls) and any(map(is_keep_marker, names))
     return is_marked or not classes.findings_of(cls).spared.isdisjoint(names)
 
@@ -98,7 +98,11 @@ def _after_rebuild(obj: object) -> None:
     """The hook is looked up afresh, since a layout outlives a change of its class's options."""
     if hook := classes.rules_of(type(obj)).after_rebuild:
         hook(obj)
-    if _compat.under_trace() and _may_be_spared(type(obj), introspection.stored_attributes(obj)):
+
+
+def _after_spared_rebuild(obj: object) -> None:
+    _after_rebuild(obj)
+    if _compat.under_trace():
         samples.refuse_slopes(obj)
 
 

@@ -1,7 +1,8 @@
 """Lets one instance keep, as leaves or settings, attributes that its class derives or refuses.
 
 Stored data needs this. What is derived now was a leaf in the release that stored it, so a fit may
-have moved it, and that value must not be lost.
+have moved it, and that value must not be lost. A given optional argument and a search's sample
+are kept in the same way.
 """
 
 from collections.abc import Iterable

@@ -2,7 +2,7 @@
 
 A sample's attributes are right as they are, and a search must be neither slowed nor refused. So a
 sample may keep, as leaves, what only the host could derive or what nothing could. Such a leaf
-follows nothing, and so the instance is refused when it is to be changed or differentiated.
+follows nothing, so `update`, `Parameters` and a derivative refuse the instance.
 """
 
 import contextvars
@@ -70,9 +70,7 @@ def spare(obj: object) -> bool:
     names = [] if is_quick else sorted(derived)
     markers = dict.fromkeys(map(keep_marker, names), keeping.AS_BUILT)
     classes.findings_of(type(obj)).sample_markers = markers
-    if names:
-        keeping.keep(obj, names, keeping.AS_BUILT)
-    return bool(names)
+    return take(obj)
 
 
 def _is_moved_alone(value: Any) -> bool:
