@@ -15,15 +15,34 @@ import dataclasses
 import functools
 import types
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 from sapwood import _compat
 from sapwood._rules import classes, introspection, leaves
 
+_Item = TypeVar("_Item")
+
 DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _MAPPINGS = (dict, types.MappingProxyType, collections.ChainMap)
 _COLLECTIONS = (tuple, list, set, frozenset, collections.deque)
+
+
+def walk(root: _Item, inside: Callable[[_Item], Iterable[_Item] | None]) -> Iterator[_Item]:
+    """`root` and all that `inside` leads to from it, depth first and in order.
+
+    Each object is opened once, so a cycle or a shared part does no harm. What has nothing inside
+    is given at each place that it has.
+    """
+    opened: dict[int, _Item] = {}  # It keeps the objects alive, so that their ids are not reused.
+    pending = [root]
+    while pending:
+        item = pending.pop()
+        if id(item) not in opened:
+            yield item
+            if (items := inside(item)) is not None:
+                opened[id(item)] = item
+                pending += reversed(tuple(items))
 
 
 def is_plain_tuple(value: object) -> bool:
