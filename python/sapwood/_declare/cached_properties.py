@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sapwood import _compat
-from sapwood._replay.deriving import is_safe_to_keep
+from sapwood._replay.proof import is_safe_to_keep
 from sapwood._rules import introspection
 from sapwood._stable import stable
 

@@ -16,7 +16,7 @@ from typing import Any
 from sapwood import _compat
 from sapwood._declare.special_methods import WrappedMethod
 from sapwood._errors import DeclarationError, SapwoodError
-from sapwood._replay import deriving, running
+from sapwood._replay import proof, running
 from sapwood._rules import classes, introspection
 from sapwood._rules.roles import EVERY_OTHER, ClassRules, DataclassRules
 from sapwood._stable import stable
@@ -70,7 +70,7 @@ def _supply(obj: object, name: str, rules: ClassRules) -> Any:
     elif name in rules.answered:
         if _is_being_built(obj):
             return _ABSENT
-        derived = deriving.read_quickly(obj, rules, name) or deriving.compute(obj, name)
+        derived = proof.read_quickly(obj, rules, name) or proof.compute(obj, name)
         return derived.get(name, _ABSENT)
     elif field and rules.is_dropped(name) and has_default(field):
         value = default_of(field)

@@ -12,7 +12,7 @@ import jax
 
 from sapwood import _compat
 from sapwood._backend import CHILD, AttributeOrder, Aux, Layout, core
-from sapwood._replay import proof, recipes, samples
+from sapwood._replay import proof, recipes
 from sapwood._rules import classes, contents, dict_order, introspection
 from sapwood._rules.dict_order import Orders, Reorder
 from sapwood._rules.roles import TRACED_NAMES, Role, is_keep_marker
@@ -103,7 +103,7 @@ def _after_rebuild(obj: object) -> None:
 def _after_spared_rebuild(obj: object) -> None:
     _after_rebuild(obj)
     if _compat.under_trace():
-        samples.refuse_slopes(obj)
+        proof.refuse_slopes(obj)
 
 
 def _key(name: object) -> object:

@@ -8,7 +8,7 @@ import inspect
 from typing import Any, NamedTuple
 
 from sapwood._errors import OptionError, listing, nearest
-from sapwood._rules import classes, float_hints, introspection
+from sapwood._rules import classes, constructors, introspection
 from sapwood._rules.constructors import constructor_of
 from sapwood._rules.roles import FIELD_ROLES, DataclassRules, Factory, Option, is_sapwood_dataclass
 
@@ -142,7 +142,7 @@ def mentioned_names(cls: type) -> set[str]:
     """Every name that the class declares or its methods use: a superset of its attributes."""
     names: set[str] = set()
     for base in cls.__mro__[:-1]:
-        names |= vars(base).keys() | float_hints.annotations_of(base).keys()
+        names |= vars(base).keys() | constructors.annotations_of(base).keys()
     for _, method in introspection.methods_of(cls):
         code = method.__code__
         names.update(code.co_names, code.co_varnames)
@@ -152,5 +152,5 @@ def mentioned_names(cls: type) -> set[str]:
 
 def _takes_any_attribute(cls: type) -> bool:
     """Whether nothing in the class limits what its instances are given."""
-    _, init = next(float_hints.constructors(cls), (cls, None))
+    _, init = next(constructors.constructors(cls), (cls, None))
     return init is None or bool(init.__code__.co_flags & inspect.CO_VARKEYWORDS)

@@ -21,7 +21,7 @@ from sapwood._declare import cached_properties, carried, dropped, layouts
 from sapwood._declare.special_methods import WrappedMethod
 from sapwood._declare.survey import Survey
 from sapwood._errors import DeclarationError, listing, type_name
-from sapwood._replay import keeping, recipes
+from sapwood._replay import recipes
 from sapwood._rules import (
     classes,
     contents,
@@ -241,7 +241,7 @@ def _load_instance(
     _adopt(cls, pickled)
     obj = make(*args)
     if "replays" not in pickled:
-        keeping.note_stored(obj)
+        recipes.note_stored(obj)
     if pins:
         split.pin(obj, pins)
     return obj

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from sapwood import _steps
 from sapwood._declare.options import Request
 from sapwood._errors import DeclarationError, SapwoodError, StaticValueError, type_name
-from sapwood._replay import proof, recipes, shortcuts
+from sapwood._replay import proof, recipes
 from sapwood._rules import (
     adapters,
     classes,
@@ -164,7 +164,7 @@ class Survey:
     def _unproven(self, place: Place, group: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
         (key, first), instances = group[0], [item for _, item in group]
         cls, below = type(first), place.below(first, key)
-        if recipes.is_built_per_sample(cls) or not shortcuts.hold_no_parts(instances):
+        if recipes.is_built_per_sample(cls) or not proof.hold_no_parts(instances):
             return group
         if not self._takes(cls, below, is_named=False):
             return group

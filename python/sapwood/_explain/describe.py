@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from sapwood._errors import type_name
 from sapwood._explain import table
 from sapwood._paths.cursor import Cursor
-from sapwood._replay import recipes, replayer, tracing
+from sapwood._replay import evaluating, recipes
 from sapwood._rules import classes, contents, introspection, split
 from sapwood._rules.leaves import is_array, is_scalar, jax_type
 from sapwood._rules.roles import Role
@@ -97,7 +97,9 @@ def _on_the_host(cursor: Cursor) -> list[str]:
     if not (names := recipe.moving & rules.derived):
         return []
     inputs = recipes.inputs_of(obj, rules, recipe)
-    way = tracing.way_for_all_numbers(replayer.Replayer(type(obj), recipe, rules.derived), inputs)
+    way = evaluating.way_for_all_numbers(
+        evaluating.Replayer(type(obj), recipe, rules.derived), inputs
+    )
     if not way or way.direct >= names:
         return []
     return [f"{type_name(obj)}'s constructor runs on the host under a transform: {way.obstacle}"]

@@ -14,7 +14,7 @@ from sapwood._files import limits, names, numbers, parts, settings
 from sapwood._files.entries import Entry
 from sapwood._files.matching import Matcher
 from sapwood._files.writer import PARTIALS
-from sapwood._replay import keeping
+from sapwood._replay import recipes
 from sapwood._rules import classes, introspection, split, static_keys
 from sapwood._rules.roles import TRACED_NAMES
 from sapwood._rules.wording import show
@@ -172,7 +172,7 @@ class Builder:
             return tuple.__new__(cls, [attributes[name] for name in cls._fields])  # type: ignore[attr-defined]
         part = introspection.build(cls, attributes)
         if cls in classes.registered:
-            keeping.note_stored(part)
+            recipes.note_stored(part)
             _mark(part, dict(zip(attributes, (m for m, _ in members), strict=False)), attributes)
             if after_rebuild := classes.rules_of(cls).after_rebuild:
                 try:

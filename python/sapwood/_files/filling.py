@@ -23,7 +23,7 @@ from sapwood._files.writer import PARTIALS, Writer
 from sapwood._paths import sharing
 from sapwood._paths.changes import Changes
 from sapwood._paths.cursor import Cursor
-from sapwood._replay import keeping
+from sapwood._replay import recipes
 from sapwood._rules import classes, contents, introspection, leaves, meanings, static_keys
 from sapwood._rules.roles import Role, is_keep_marker
 from sapwood._rules.wording import show
@@ -274,5 +274,5 @@ class _Copy(Changes):
         part = super().rebuilt(cursor)
         for name, value in self._extras.get(cursor, {}).items():
             introspection.store(part, name, value)
-            keeping.note_stored(part)
+            recipes.note_stored(part)
         return part

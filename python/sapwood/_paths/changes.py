@@ -10,7 +10,7 @@ from sapwood._backend import CHILD, core
 from sapwood._declare import registry
 from sapwood._paths.cursor import Cursor
 from sapwood._paths.sharing import Repeats
-from sapwood._replay import settings
+from sapwood._replay import recipes
 from sapwood._rules import split
 from sapwood._rules.roles import LOOKS_AT_VALUE, SPLIT_BY_VALUE, Role
 
@@ -69,7 +69,7 @@ class Changes:
         rows = list(zip(layout.names, inner, strict=True))
         replaced = {name for name, each in rows if each in self.replaced}
         if changed := replaced | {name for name, each in rows if each in self.opened}:
-            settings.follow(cursor.value, node, changed, replaced)
+            recipes.follow_settings(cursor.value, node, changed, replaced)
         return node
 
 

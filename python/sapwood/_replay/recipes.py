@@ -1,39 +1,147 @@
-"""Keeps a `Recipe` for each kind of instance, and tells the rules what a study has found."""
+"""Keeps a `Recipe` for each kind of instance, and tells the rules what a study has found.
+
+Instances are of one kind if they have the same attributes and settings, since a setting may choose
+a branch of the constructor. A marker lets one instance keep an attribute that its class derives:
+one that a fit has moved in stored data, an optional argument that was given, or a search's value.
+"""
 
 import threading
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Final
 
 import jax
 import numpy as np
 
 from sapwood import _compat
-from sapwood._errors import DeclarationError
-from sapwood._replay import (
-    arguments,
-    batches,
-    keeping,
-    optional,
-    plain,
-    replayer,
-    running,
-    sandbox,
-    signatures,
-)
+from sapwood._by_id import forget_with
+from sapwood._errors import DeclarationError, listing
+from sapwood._replay import arguments, evaluating, running, sandbox, study
 from sapwood._replay.arguments import Arguments, Search
 from sapwood._replay.comparing import ABSENT, Comparison
-from sapwood._replay.recipe import Recipe
-from sapwood._replay.refusals import Problem
 from sapwood._replay.running import Path
-from sapwood._replay.signatures import Signature
-from sapwood._replay.study import Study, without_replay
-from sapwood._rules import classes, cycles, introspection, leaves
+from sapwood._replay.study import Problem, Recipe, Study, without_replay
+from sapwood._rules import classes, cycles, introspection, leaves, scanning, split, static_keys
 from sapwood._rules.constructors import constructor_of
 from sapwood._rules.roles import (
+    LOOKS_AT_VALUE,
+    TRACED_NAMES,
     ClassRules,
     DataclassRules,
+    Role,
+    is_keep_marker,
     keep_marker,
 )
+from sapwood._rules.scanning import Holds
+
+TRACED: Final = "traced"
+
+Signature = dict[Any, Any]
+"""For each attribute, TRACED or what stands for its setting. It keeps no object of the user's."""
+
+
+def available(obj: object, rules: ClassRules) -> dict[Any, Any]:
+    """The attributes that could be arguments. A factory stands for one that is transient."""
+    kept = {name: value for name, value in rules.kept(obj).items() if not is_keep_marker(name)}
+    for name in rules.told.factories.keys() & constructor_of(rules.cls).parameters.keys():
+        kept[name] = rules.told.factories[name]()
+    return kept
+
+
+def _is_traced(role: Role, value: Any) -> bool:
+    has_new_part = role in LOOKS_AT_VALUE and scanning.scan(value) & Holds.UNREGISTERED
+    return bool(has_new_part) or split.decide(role, value).is_traced
+
+
+def signature_of(obj: object, rules: ClassRules, kept: Mapping[Any, Any]) -> Signature:
+    signature: Signature = {}
+    traced_names = introspection.stored_attributes(obj).get(TRACED_NAMES, ())
+    for name, value in kept.items():
+        is_traced = type(value) is float or name in traced_names
+        if not running.is_empty(value) and (is_traced or _is_traced(rules.role_of(name), value)):
+            signature[name] = TRACED
+        elif isinstance(value, int):
+            signature[name] = id(type(value)), int(value)
+        else:
+            key = value if type(value) in leaves.ATOMS else static_keys.key_if_any(value)
+            signature[name] = id(type(value)), hash(key)
+    return signature
+
+
+def without_settings(signature: Signature) -> tuple[Any, ...]:
+    """What instances have in common that differ only in the values of their settings."""
+    return tuple((name, each if each is TRACED else each[0]) for name, each in signature.items())
+
+
+AS_BUILT: Final = "as built"
+"""A marker with this value keeps an attribute only for as long as no argument is to change."""
+
+_stored: dict[int, object] = {}
+"""These instances, by id, come from stored data and have yet to be proven."""
+
+
+def note_stored(obj: object) -> None:
+    """If this instance turns out to differ from a replay, it keeps its values."""
+    if type(obj).__weakrefoffset__ and type(obj).__dictoffset__:
+        _stored[id(obj)] = forget_with(obj, _stored)
+
+
+def was_stored(obj: object) -> bool:
+    return id(obj) in _stored
+
+
+def forget(obj: object) -> None:
+    _stored.pop(id(obj), None)
+
+
+def keep(obj: object, names: Iterable[str], marker: object = True) -> None:
+    for name in sorted(names):
+        introspection.store(obj, keep_marker(name), marker)
+    classes.findings_of(type(obj)).version += 1  # Whoever is reading the instance must start again.
+
+
+def kept_as_built(obj: object) -> dict[str, Any]:
+    """The attributes with such a marker, unless an option has since said what they are."""
+    stored = introspection.stored_attributes(obj)
+    names = sorted(classes.rules_of(type(obj)).learnt.intersection(stored))
+    return {name: stored[name] for name in names if stored.get(keep_marker(name)) == AS_BUILT}
+
+
+def _given_among(
+    cls: type, homes: Arguments, stored: Mapping[Any, Any], names: list[Any]
+) -> list[Any]:
+    def is_filled_in(left_out: list[Any]) -> bool:
+        rest = {name: value for name, value in stored.items() if name not in left_out}
+        outcome, agrees = (
+            arguments.try_run(cls, homes.values(rest)),
+            Comparison(digits=2 / 3).agrees,
+        )
+        made = {} if outcome.error else outcome.made
+        return all(agrees(stored[name], made.get(name, ABSENT)) for name in left_out)
+
+    fillable = [name for name in names if is_filled_in([name])]
+    if not is_filled_in(fillable):
+        reason = (
+            f"{listing(fillable)} can be filled in from each other, and any may have been given"
+        )
+        raise Problem({name: stored[name] for name in fillable}, reason, can_derive=True).error(cls)
+    return [name for name in names if name not in fillable]
+
+
+def keep_those_given(
+    obj: object, homes: Arguments, stored: Mapping[Any, Any], names: list[Any]
+) -> bool:
+    """`homes` must take all of the names for arguments. The result says whether any is now kept."""
+    if running.holds(
+        [stored[name] for name in homes.attributes if name in stored], running.is_tracer
+    ):
+        given = names  # There is no telling, and keeping a value is right either way.
+    else:
+        with _compat.outside_any_trace():
+            given = _given_among(type(obj), homes, stored, names)
+    if given:
+        keep(obj, given)
+    return bool(given)
+
 
 _MOST_STUDIED = 16
 """Past this many settings, such as labels, instances with the same attributes share a recipe."""
@@ -54,7 +162,7 @@ _studying = _Studying()
 
 def inputs_of(obj: object, rules: ClassRules, recipe: Recipe) -> dict[Any, Any]:
     """The attributes that are arguments."""
-    kept = signatures.available(obj, rules)
+    kept = available(obj, rules)
     return {name: kept[name] for name in recipe.arguments.attributes if name in kept}
 
 
@@ -78,13 +186,13 @@ def _study(obj: object, rules: ClassRules, kept: dict[Any, Any], traced: set[Any
     derived = {name: value for name, value in stored.items() if name in rules.derived}
     if hasattr(cls, "__del__"):  # A scratch instance's might free what it shares with the real one.
         return without_replay(rules, kept | derived, sandbox.Stopped("has a __del__ to go with it"))
-    if not derived and (recipe := plain.recipe_if_plain(cls, kept, traced)):
+    if not derived and (recipe := study.recipe_if_plain(cls, kept, traced)):
         return recipe
     homes = arguments.by_name(cls, kept)
     defaults = {(home.attribute,): arguments.default_of(cls, slot) for slot, home in homes.items()}
     example = {at: x for at, x in defaults.items() if type(x) is float} | findings.example
-    concrete = replayer.with_examples(kept, example)
-    held, search = concrete | replayer.with_examples(derived, {}), Search(cls, concrete, traced)
+    concrete = evaluating.with_examples(kept, example)
+    held, search = concrete | evaluating.with_examples(derived, {}), Search(cls, concrete, traced)
     if search.rejects_own_values and _is_rebuilt(obj, rules):
         # Its numbers may be those of a gradient. That is no fault until an attribute is read.
         recipe = Recipe(Arguments(homes, {}))
@@ -114,7 +222,7 @@ def _can_share(recipe: Recipe, cls: type, kept: Mapping[Any, Any]) -> bool:
     """Whether nothing more follows the numbers under these settings than under the recipe's."""
     steady = set(recipe.made) - {*recipe.arguments.attributes} - recipe.moving
     if steady:
-        values = recipe.arguments.values(replayer.with_examples(kept, recipe.example))
+        values = recipe.arguments.values(evaluating.with_examples(kept, recipe.example))
         one = arguments.try_run(cls, values)
         other = arguments.try_run(cls, running.mapped(values, running.mover(arguments.NEAR)))
         agrees = Comparison((one.scratch, other.scratch)).agrees
@@ -132,7 +240,7 @@ def _new_recipe(
     obj: object, rules: ClassRules, kept: dict[Any, Any], signature: Signature, like: Recipe | None
 ) -> Recipe:
     cls = type(obj)
-    traced = {name for name, each in signature.items() if each is signatures.TRACED}
+    traced = {name for name, each in signature.items() if each is TRACED}
     _studying.classes.add(cls)
     try:
         with sandbox.sealed, _compat.outside_any_trace():
@@ -157,9 +265,9 @@ def recipe_for(obj: object, rules: ClassRules | None = None, is_real: bool = Tru
     """
     cls, findings = type(obj), classes.findings_of(type(obj))
     rules = (rules or classes.rules_of(cls)).for_instance(obj)
-    kept = signatures.available(obj, rules)
+    kept = available(obj, rules)
     try:
-        signature = signatures.signature_of(obj, rules, kept)
+        signature = signature_of(obj, rules, kept)
     except cycles.TooDeep:
         return Recipe(Arguments({}, {}), can_run=False)
     known = findings.recipes.setdefault(frozenset(rules.told.options.items()), {})
@@ -172,7 +280,7 @@ def recipe_for(obj: object, rules: ClassRules | None = None, is_real: bool = Tru
         recipe = Recipe(Arguments(arguments.by_name(cls, kept), {}), can_run=False)
         recipe.suits_any_settings = is_needless
         return recipe
-    count, latest = known.get(signatures.without_settings(signature), (0, None))
+    count, latest = known.get(without_settings(signature), (0, None))
     recipe = _new_recipe(obj, rules, kept, signature, latest if count >= _MOST_STUDIED else None)
     if not is_real or recipe.is_provisional or (recipe.problem and not is_built_per_sample(cls)):
         return recipe
@@ -183,7 +291,7 @@ def recipe_for(obj: object, rules: ClassRules | None = None, is_real: bool = Tru
     reduced = {name: each for name, each in signature.items() if name not in dropped}
     for each in [signature, reduced] if recipe.optional.isdisjoint(dropped) else [signature]:
         known[frozenset(each.items())] = recipe
-        known[signatures.without_settings(each)] = count + 1, recipe
+        known[without_settings(each)] = count + 1, recipe
     return recipe
 
 
@@ -199,16 +307,16 @@ def settle(obj: object, rules: ClassRules | None = None, is_to_change: bool = Fa
     cls, recipe = type(obj), recipe_for(obj, rules)
     if recipe.problem and keep_optional(obj, rules):
         return settle(obj, rules, is_to_change)
-    if recipe.problem and keeping.was_stored(obj):
+    if recipe.problem and was_stored(obj):
         names = set(filter(classes.rules_for(obj).is_undecided, recipe.problem.values))
         if names:
-            keeping.keep(obj, names)
+            keep(obj, names)
             return settle(obj, rules, is_to_change)
     if recipe.problem and (is_to_change or not is_built_per_sample(cls)):
         raise recipe.problem.error(cls)
     if recipe.problem:
         classes.learn(cls, spared=recipe.problem.values)
-    if is_to_change and (values := keeping.kept_as_built(obj)):
+    if is_to_change and (values := kept_as_built(obj)):
         reason = "this instance keeps the values with which a fitting library built it"
         can_derive = bool(classes.findings_of(cls).sample_markers)
         raise Problem(values, reason, can_derive=can_derive).error(cls)
@@ -224,7 +332,7 @@ def keep_optional(obj: object, rules: ClassRules | None) -> bool:
         return False
     as_if_given = recipe_for(obj, rules.for_names(map(keep_marker, names)))
     try:
-        return optional.keep_those_given(obj, as_if_given.arguments, stored, names)
+        return keep_those_given(obj, as_if_given.arguments, stored, names)
     except DeclarationError:
         if not keep_if_spared(obj, names):
             raise
@@ -233,26 +341,26 @@ def keep_optional(obj: object, rules: ClassRules | None) -> bool:
 
 def keep_if_spared(obj: object, names: Collection[str]) -> bool:
     """Stored data and a fitting library's instances keep what a replay would not give."""
-    is_stored = keeping.was_stored(obj)
+    is_stored = was_stored(obj)
     if is_spared := bool(names) and (is_stored or is_built_per_sample(type(obj))):
-        keeping.keep(obj, names, True if is_stored else keeping.AS_BUILT)
+        keep(obj, names, True if is_stored else AS_BUILT)
     return is_spared
 
 
 def keep_all(obj: object) -> None:
     """Have a stored instance keep every attribute that it has, as it did when it was stored."""
-    keeping.note_stored(obj)
+    note_stored(obj)
     settle(obj)
     names = classes.rules_for(obj).learnt.intersection(introspection.stored_attributes(obj))
     if names and type(obj).__dictoffset__:
-        keeping.keep(obj, names)
+        keep(obj, names)
 
 
 def note_new_ranks(obj: object, recipe: Recipe) -> None:
     """Take the instance at its word, for those of its numbers whose rank no proof has shown."""
     findings, rules = classes.findings_of(type(obj)), classes.rules_for(obj)
     if rules.derived and not running.holds_placeholders(obj, rules):
-        ranks = batches.ranks_in(running.items_in(inputs_of(obj, rules, recipe)))
+        ranks = evaluating.ranks_in(running.items_in(inputs_of(obj, rules, recipe)))
         findings.add_ranks({path: ranks[path] for path in ranks.keys() - findings.ranks.keys()})
 
 
@@ -275,3 +383,55 @@ def _adopt(obj: object, recipe: Recipe, rules: ClassRules) -> None:
         unfilled=recipe.unfilled if isinstance(rules, DataclassRules) else set(),
     )
     findings.drops_arguments |= recipe.drops_arguments
+
+
+def _is_of_another_form(old: Any, new: Any) -> bool:
+    if leaves.is_array(old) and leaves.is_array(new):  # Further axes are those of a batch.
+        return bool(old.shape != new.shape[max(new.ndim - old.ndim, 0) :])
+    if leaves.is_inexact(old) and leaves.is_numeric(new):
+        return False
+    return (
+        not evaluating.have_one_form(old, new)
+        if leaves.is_inexact(new) is leaves.is_inexact(old) and not isinstance(old, int)
+        else old is not new
+    )
+
+
+def follow_settings(
+    old: Any, new: Any, changed: Collection[Any], replaced: Collection[Any]
+) -> None:
+    """`new` is a rebuild of `old`, with changes in or below some attributes.
+
+    What is no longer as the constructor made it, or has been `replaced` too, is a value of its own.
+    """
+    cls, (before, after) = type(old), map(introspection.stored_attributes, (old, new))
+    only_moves = all(type(before.get(name)) is type(after.get(name)) is float for name in changed)
+    if only_moves and not is_built_per_sample(cls):
+        return
+    recipe = settle(old, is_to_change=True)
+    if not recipe.unexplained and not classes.rules_of(cls).derived:
+        return
+    inputs = [name for name in recipe.arguments.attributes if name in changed and name in after]
+    if not any(_is_of_another_form(before[name], after[name]) for name in inputs):
+        return
+    with _compat.outside_any_trace():
+        values = (evaluating.with_examples(each, recipe.example) for each in (before, after))
+        runs = [arguments.try_run(cls, recipe.arguments.values(each)) for each in values]
+    if any(each.error for each in runs):
+        return
+    agrees = Comparison((runs[0].scratch, runs[1].scratch), digits=2 / 3).agrees
+    for name in recipe.unexplained - recipe.random - {*replaced}:
+        was, is_now = (each.made.get(name, ABSENT) for each in runs)
+        noise = recipe.noise.get(name, ())
+        if (
+            name in after
+            and is_now is not ABSENT
+            and not agrees(was, is_now, noise)
+            and agrees(after[name], was, noise)
+        ):
+            introspection.store(new, name, is_now)
+    # Under the new settings more may follow the numbers, and must then be left to the next read.
+    new_recipe = settle(new, is_to_change=True)
+    for name in (classes.rules_for(new).derived & after.keys()) - {*replaced}:
+        introspection.remove(new, name)
+    note_new_ranks(new, new_recipe)

@@ -2,23 +2,310 @@
 
 What a stored argument moves is derived. The only trace of an argument that is not stored stands for
 it. What is neither is a constant, a random draw, or something that was filled in later. The
-resulting `Recipe` serves all instances with the same attributes and settings, and `proof` holds
-each against it.
+resulting `Recipe` serves all instances with the same attributes and settings.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from sapwood._errors import first_line, listing
+import numpy as np
+
+from sapwood._errors import DeclarationError, first_line, listing
 from sapwood._replay import arguments, caches, running, sandbox
-from sapwood._replay.arguments import Arguments, Search, Slot
-from sapwood._replay.comparing import ABSENT, Comparison
-from sapwood._replay.moves import Moves
-from sapwood._replay.recipe import Recipe
-from sapwood._replay.refusals import Problem
-from sapwood._rules import classes, contents, leaves
+from sapwood._replay.arguments import Arguments, Home, Search, Slot
+from sapwood._replay.comparing import ABSENT, Comparison, Kind
+from sapwood._replay.running import Path, Run
+from sapwood._rules import classes, contents, introspection, leaves, meanings, scanning
+from sapwood._rules.constructors import constructor_of, literals_in
 from sapwood._rules.roles import ClassRules
+from sapwood._rules.scanning import Holds
+from sapwood._steps import attribute
+
+
+def _quoted(cls: type, names: list[Any]) -> str:
+    sites = [attribute(cls, name) for name in names]
+    return repr(sites if sites[1:] else sites[0])
+
+
+def _holds_parameters(value: Any) -> bool:
+    return bool(scanning.scan(value) & (Holds.TRACED | Holds.UNREGISTERED))
+
+
+def _factory(value: Any) -> str:
+    return type(value).__name__ if type(value) in (dict, list) else "lambda: None"
+
+
+class Problem(NamedTuple):
+    values: Mapping[Any, Any]  # These are the attributes in question.
+    reason: str
+    is_cache: bool = False
+    can_derive: bool = False
+
+    def error(self, cls: type) -> DeclarationError:
+        names, is_field = list(self.values), classes.rules_of(cls).traces_all
+        traced = [name for name in names if is_field or _holds_parameters(self.values[name])]
+        options = {"dynamic": traced, "static": [name for name in names if name not in traced]}
+        keep = ", ".join(f"{word}={_quoted(cls, some)}" for word, some in options.items() if some)
+        message = (
+            f"sapwood cannot keep {listing(attribute(cls, name) for name in names)} in step with "
+            f"the arguments of {cls.__name__}: {self.reason}. To keep "
+            f"{'each' if names[1:] else 'it'} as a value of its own, which follows nothing, pass "
+            f"{keep} to register_model."
+        )
+        if self.can_derive:
+            message += (
+                f" To have the constructor compute it, pass derived={_quoted(cls, names)}, without "
+                "any that you gave as an argument."
+            )
+        if self.is_cache:
+            factories = ", ".join(
+                f"{attribute(cls, n)!r}: {_factory(self.values[n])}" for n in names
+            )
+            message += f" To start it afresh after each transform, pass transient={{{factories}}}."
+        return DeclarationError(message)
+
+
+class Recipe:
+    """Each set holds names of attributes.
+
+    Attributes:
+        arguments: How to call the constructor.
+        can_run: Whether that works. It is also False if there was no need to try.
+        problem: Why such an instance is refused, if it is.
+        made: What the constructor sets, in its order.
+        follows: For each derived attribute, the arguments whose smallest move changes it.
+        may_follow: For each that changes at all, also those that decide a far branch.
+        irregular: Those of them that change in more than their numbers.
+        sometimes_float: Those of them that some run has made a float.
+        bound: The derived attributes that lead back to the instance, as its methods do.
+        caches: Those that a replay only starts afresh.
+        optional: The arguments that the constructor fills in from others, if they are left out.
+        named: All that `derived=` or `derived=True` can mean here.
+        idle: The traced arguments that move nothing.
+        floats: What stands for an argument that is meant to be a float.
+        random: What is drawn at random.
+        constants: The numbers that no argument moves, in a class that takes floats.
+        tables: The arrays and parts that no argument moves, likewise.
+        unfilled: What is still as empty as the constructor left it.
+        unexplained: All that the constructor makes, and that is neither an argument nor derived.
+        noise: For each attribute, the places in it that differ from one run to the next.
+        edits_parts: Whether the constructor changes a part that it is given.
+        drops_arguments: Whether a replay relies on a default, or on a made-up value.
+        converts_arguments: Whether the constructor stores some values of an argument as others.
+        suits_any_settings: Whether instances with other settings need no look.
+        is_provisional: Whether the constructor has rejected the numbers, so nothing was found.
+        example: Numbers that the constructor takes together, to stand in for tracers.
+        ways: What `tracing` and `batches` have tried, for arguments of certain shapes.
+    """
+
+    def __init__(self, arguments: Arguments, can_run: bool = True) -> None:
+        self.arguments, self.can_run = arguments, can_run
+        self.problem: Problem | None = None
+        self.made: tuple[Any, ...] = ()
+        self.follows: dict[Any, set[Any]] = {}
+        self.may_follow: dict[Any, set[Any]] = {}
+        self.irregular: set[Any] = set()
+        self.sometimes_float: set[Any] = set()
+        self.bound: set[Any] = set()
+        self.caches: set[Any] = set()
+        self.optional: set[Any] = set()
+        self.named: set[Any] = set()
+        self.idle: set[Any] = set()
+        self.floats: set[Any] = set()
+        self.random: set[Any] = set()
+        self.constants: set[Any] = set()
+        self.tables: set[Any] = set()
+        self.unfilled: set[Any] = set()
+        self.unexplained: set[Any] = set()
+        self.noise: dict[Any, dict[Path, Kind]] = {}
+        self.edits_parts = self.drops_arguments = self.suits_any_settings = False
+        self.is_provisional = self.converts_arguments = False
+        self.example: dict[Path, Any] = {}
+        self.ways: dict[Any, Any] = {}
+
+    @property
+    def moving(self) -> set[Any]:
+        """The derived attributes that change with the numbers."""
+        return set(self.may_follow)
+
+
+def _stores(cls: type, homes: Mapping[Slot, Home], values: Mapping[str, Any]) -> bool:
+    """Whether the constructor makes just these homes, each with its argument or its default."""
+    outcome = arguments.try_run(cls, values)
+    expected = {
+        home.attribute: outcome.given.get(slot.parameter, arguments.default_of(cls, slot))
+        for slot, home in homes.items()
+    }
+    has_names = not outcome.error and outcome.made.keys() == expected.keys()
+    return has_names and all(outcome.made[name] is expected[name] for name in expected)
+
+
+def recipe_if_plain(cls: type, kept: Mapping[Any, Any], traced: set[Any]) -> Recipe | None:
+    named = arguments.by_name(cls, kept)
+    others = kept.keys() - {home.attribute for home in named.values()}
+    can_be_keywords = constructor_of(cls).is_open and all(type(name) is str for name in others)
+    if others and not can_be_keywords:
+        return None
+    homes = named | {Slot(name): Home(name) for name in kept if name in others}
+    move = running.mover(arguments.NEAR)
+    marks = {
+        name: move(value, ()) if type(value) is float else object() if name in traced else value
+        for name, value in kept.items()
+    }
+    given = Arguments(homes, {})
+    if not _stores(cls, homes, given.values(marks)):
+        return None
+    # What is left out might be computed: a keyword that overwrites, or an argument with a default.
+    required = {slot: named[slot] for slot in named if arguments.default_of(cls, slot) is ABSENT}
+    if len(required) < len(homes) and not _stores(
+        cls, named, Arguments(required, {}).values(marks)
+    ):
+        return None
+    return Recipe(given)
+
+
+_FAR = (0.45, 2.3, 0.04, 27.0, -1.0)
+"""A number is also multiplied by each of these, to find a rounding or a branch that it decides."""
+
+_MOST_MOVED_FAR = 1000
+_MOST_THRESHOLDS = 6
+_FARTHEST_THRESHOLD = 1e4
+
+
+def _differences(first: Run, second: Run) -> dict[Any, dict[Path, Kind]]:
+    comparison, found = Comparison((first.scratch, second.scratch)), {}
+    for name in first.made | second.made:
+        values = first.made.get(name, ABSENT), second.made.get(name, ABSENT)
+        if places := comparison.differences(*values):
+            found[name] = places
+    return found
+
+
+class Moves:
+    """The search must have found a call that works.
+
+    Attributes:
+        homes: The attributes that are arguments.
+        noise: For each attribute, the places in it that differ although no argument does.
+        random: The attributes whose numbers are drawn at random.
+        bound: Those that lead back to the instance.
+        reshaped: Those that a move has changed in more than their numbers.
+        sometimes_float: Those that a move has made a float.
+        converts: Whether a far value was stored as another, as by `min(ratio, 1)`.
+    """
+
+    def __init__(self, search: Search, rules: ClassRules) -> None:
+        self.search, self._rules = search, rules
+        self.homes = set(search.arguments.attributes)
+        self.reshaped: set[Any] = set()
+        self.sometimes_float: set[Any] = set()
+        self.converts = False
+        again = self._with_other_draws(search.values)
+        again = arguments.try_run(search.cls, search.values) if again.error else again
+        self.noise = _differences(search.base, again)
+        kinds = {name: set(self.noise[name].values()) for name in self.noise.keys() - self.homes}
+        self.random = {name for name in kinds if Kind.NUMBERS in kinds[name]}
+        self.bound = {name for name in kinds if Kind.OWNER in kinds[name]} - self.random
+
+    def _with_other_draws(self, values: Mapping[str, Any]) -> Run:
+        others = running.mapped(values, running.with_other_draws)
+        with sandbox.other_draws(self.search.constructor.scopes):
+            return arguments.try_run(self.search.cls, others)
+
+    def with_all_moved(self, values: Mapping[str, Any], **others: Any) -> Run:
+        moved = running.mapped(values, running.mover(arguments.NEAR))
+        return arguments.try_run(self.search.cls, moved | others)
+
+    def changed(self, outcome: Run, before: Run | None = None) -> set[Any]:
+        """The attributes that differ from those of another run, apart from noise."""
+        changed: set[Any] = set()
+        if outcome.error or (before and before.error):
+            return changed
+        for name, places in _differences(before or self.search.base, outcome).items():
+            noise = self.noise.get(name, {})
+            found = [(at, kind) for at, kind in places.items() if at not in noise]
+            is_transient = self._rules.is_dropped(name) and name not in self._rules.derived
+            if all(kind is Kind.OWNER for _, kind in found) or is_transient or name in self.random:
+                continue
+            changed.add(name)
+            if isinstance(outcome.made.get(name), float):
+                self.sometimes_float.add(name)
+            if any(kind is Kind.FORM or (kind is Kind.WHOLE and at) for at, kind in found):
+                self.reshaped.add(name)
+        return changed
+
+    def by(self, slot: Slot) -> set[Any]:
+        """The attributes that a small move of this argument changes."""
+        for _, outcome in self.search.moves(slot):
+            return self.changed(outcome)
+        made = self.search.base.made
+        if slot in self.search.homes and running.has_floats(self.search.value_of(slot)):
+            # The constructor takes no other value, so anything might follow this one.
+            return {n for n in made if running.has_floats(made[n])} - self.homes - self.random
+        return set()
+
+    def by_others_once_moved(self, slot: Slot) -> set[Any]:
+        """What the stored arguments change once this one has moved. A zero would hide that."""
+        for other, outcome in self.search.moves(slot):
+            stored = running.mapped(dict(self.search.kept), running.mover(arguments.NEAR))
+            values = {slot.parameter: self.search.value_of(Slot(slot.parameter))}
+            values = arguments.with_slot(values | self.search.arguments.values(stored), slot, other)
+            return self.changed(arguments.try_run(self.search.cls, values), outcome)
+        return set()
+
+    def far(self, slot: Slot, is_size: bool) -> set[Any]:
+        """The attributes that change when this argument is taken past a threshold.
+
+        If the size of an array follows the argument, that must not be made to fill the memory.
+        """
+        changed: set[Any] = set()
+        for value in self._far_values(slot, is_size):
+            outcome = self.search.run_with(slot, value, True)
+            changed |= self.changed(outcome)
+            stored = self.search.homes[slot].read(outcome.made)
+            self.converts |= not (outcome.error or arguments.is_stored_as_given(value, stored))
+        return changed
+
+    def _far_values(self, slot: Slot, is_size: bool) -> Iterator[Any]:
+        value = self.search.value_of(slot)
+        numbers = {at: x for at, x in running.items_in(value).items() if leaves.is_inexact(x)}
+        if type(value) is int and self.search.homes[slot].attribute in self.search.traced:
+            numbers = {(): value}
+        if not numbers or sum(map(np.size, numbers.values())) > _MOST_MOVED_FAR:
+            return
+        for factor in _FAR[:2] if is_size else _FAR:
+            others = {
+                at: x * factor if meanings.meaning_of(x) or np.any(x) else x + factor
+                for at, x in numbers.items()
+            }
+            yield running.with_items(value, others)
+        if isinstance(value, int | float) and not is_size:
+            methods = introspection.methods_of(self.search.cls)
+            builders = (method for name, method in methods if name.endswith("init__"))
+            written = {each for builder in builders for each in literals_in(builder)}
+            near = [
+                each for each in written if abs(each) < _FARTHEST_THRESHOLD * max(abs(value), 1)
+            ]
+            for each in sorted(near, key=lambda each: (abs(each - value), each))[:_MOST_THRESHOLDS]:
+                yield each + (each - value) * 0.01
+
+    def is_filled_in(self, slot: Slot) -> bool:
+        """Whether the argument's home follows the other arguments, if this one is left out."""
+        cls, name = self.search.cls, self.search.homes[slot].attribute
+        values = {n: value for n, value in self.search.values.items() if n != slot.parameter}
+        without, default = arguments.try_run(cls, values), arguments.default_of(cls, slot)
+        if without.error or arguments.is_stored_as_given(default, without.made.get(name)):
+            return False
+        again, moved = self._with_other_draws(values), self.with_all_moved(values)
+        is_drawn = again.error or name in _differences(without, again)
+        return not (is_drawn or moved.error) and name in _differences(without, moved)
+
+    def unlike(self, held: Mapping[Any, Any], outcome: Run) -> set[Any]:
+        """What the instance holds that the run did not make, apart from its arguments."""
+        agrees = Comparison(digits=0.5).agrees
+        names = (outcome.made.keys() & held.keys()) - self.homes - self.noise.keys()
+        return {name for name in names if not agrees(held[name], outcome.made[name])}
 
 
 def _has_own_floats(value: Any) -> bool:

@@ -12,8 +12,7 @@ it, and `split` combines that with the value. The other modules answer one quest
     classes           Is this class registered, and could it be?
     static_keys       Are two static values the same, and may a value be static at all?
     closures          Does a static function lead back to the model?
-    float_hints       Was this attribute meant to be a float?
-    constructors      What does the constructor take?
+    constructors      What does the constructor take, and what is meant to be a float?
     findings          What have replays of it shown?
     dict_order        In which order are the keys of a dict that an instance holds?
     losses            Would a transform lose a unit, or the identity of a key?

@@ -14,7 +14,7 @@ from typing import Any, Final, Literal, NamedTuple
 import jax
 
 from sapwood._errors import DeclarationError
-from sapwood._rules import adapters, float_hints, introspection, leaves
+from sapwood._rules import adapters, constructors, introspection, leaves
 from sapwood._rules.constructors import constructor_of
 
 DECLARATION: Final = "__sapwood__"
@@ -140,7 +140,7 @@ class ClassRules:
     def take_options(self, told: Told, role_for: Mapping[str, Role]) -> None:
         """Add `register_model`'s options. Only `open_fields` among the declared can be derived."""
         self.told, self.has_only_a_dict = told, introspection.has_only_a_dict(self.cls)
-        self.quick_reads: dict[Any, Any] = {}  # `_replay.deriving` fills this.
+        self.quick_reads: dict[Any, Any] = {}  # `_replay.proof` fills this.
         self.precedents: dict[Any, Any] = {}  # `_replay.proof` fills this.
         self.derives_all = EVERY_OTHER in told.options
         for name, option in told.options.items():
@@ -273,7 +273,7 @@ class PlainRules(ClassRules):
     role_for: Mapping[str, Role] = PLAIN_ROLES
 
     def __init__(self, cls: type, told: Told) -> None:
-        self.cls, self.floats = cls, float_hints.float_attributes(cls) | told.floats
+        self.cls, self.floats = cls, constructors.float_attributes(cls) | told.floats
         self.fresh = {
             name: make
             for adapter in adapters.active()
@@ -307,9 +307,9 @@ class SlottedRules(PlainRules):
     traces_all = True
 
     def __init__(self, cls: type, told: Told) -> None:
-        hints = {name: (hint, scope) for name, hint, scope in float_hints.class_annotations(cls)}
+        hints = {name: (hint, scope) for name, hint, scope in constructors.class_annotations(cls)}
         self.settings = {
-            n for n in hints if float_hints.names_a_setting(*hints[n], ints_count=True)
+            n for n in hints if constructors.names_a_setting(*hints[n], ints_count=True)
         }
         self.rank = {each.name: n for n, each in enumerate(introspection.field_records(cls))}
         super().__init__(cls, told)

@@ -19,7 +19,7 @@ from sapwood._declare.dataclass import equality, methods, transients
 from sapwood._declare.options import mentioned_names
 from sapwood._declare.special_methods import WrappedMethod
 from sapwood._errors import DeclarationError, OptionError, brief, nearest
-from sapwood._rules import classes, float_hints, introspection, roles
+from sapwood._rules import classes, constructors, introspection, roles
 from sapwood._rules.roles import DECLARATION, DataclassRules, Option, is_sapwood_dataclass
 from sapwood._rules.transactions import see_through
 from sapwood._stable import stable
@@ -181,7 +181,7 @@ def _checked_options(cls: type, named: list[tuple[str, Option]]) -> dict[str, Op
 def _check_rerun(cls: Any) -> None:
     hook = getattr(cls, "__post_init__", None)
     try:
-        float_hints.signature_of(hook or (lambda self: None)).bind(None)
+        constructors.signature_of(hook or (lambda self: None)).bind(None)
     except TypeError as error:
         raise DeclarationError(
             f"{cls.__name__} has rerun_post_init=True, but a rebuild has no InitVar to give its "

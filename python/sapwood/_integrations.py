@@ -1,7 +1,13 @@
-"""All that sapwood knows of PyAutoFit, and of the packages built on it.
+"""The adapters that ship with sapwood: for PyAutoFit and autoarray, and for pydantic and attrs.
 
-An autofit `Model` describes a class and its priors, and builds an instance for each sample. The
+`connect` puts them to work, through the same door as a user's own. None of them imports its
+library: each lies idle until the user has.
+
+An autofit `Model` describes a class and its priors, and builds an instance for each sample. Its
 adapter finds the classes in a model, and marks on each instance which values the model fixes.
+
+pydantic and attrs store something on an instance that depends on its history, and not on its
+values. Equal instances would then differ in structure, and could be neither stacked nor carried.
 """
 
 import contextlib
@@ -16,8 +22,8 @@ import jax
 from sapwood._declare.marking import mark
 from sapwood._errors import warn
 from sapwood._locks import lockless_cached_property
-from sapwood._replay import proof, samples
-from sapwood._rules import adapters, classes
+from sapwood._replay import proof
+from sapwood._rules import adapters, classes, introspection
 
 _THEIR_REGISTRIES = {
     "autofit.jax.pytrees": "_REGISTERED_INSTANCE_CLASSES",
@@ -107,7 +113,7 @@ class AutofitAdapter(adapters.Adapter):
                 # Every public way to an instance ends in this method.
                 cls._instance_for_arguments = self.marking(cls._instance_for_arguments)
             fitness = _load("autofit.non_linear.fitness", "Fitness")
-            fitness.call = samples.as_step(fitness.call)
+            fitness.call = proof.as_step(fitness.call)
 
     def marking(self, build: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(build)
@@ -179,3 +185,32 @@ class AutoarrayAdapter(adapters.Adapter):
         with contextlib.suppress(ValueError):  # autoarray may have come first.
             jax.tree_util.register_pytree_node(cls, cls.instance_flatten, cls.instance_unflatten)
         return ()
+
+
+class PydanticAdapter(adapters.Adapter):
+    """pydantic notes which fields were spelt out. A rebuild gives a value for all of them."""
+
+    _awaited_package = "pydantic"
+
+    def fresh_attributes(self, cls: type) -> Mapping[str, Callable[[], Any]]:
+        if not introspection.slot_for(cls, "__pydantic_fields_set__"):
+            return {}
+        return {"__pydantic_fields_set__": functools.partial(set, cls.model_fields)}  # type: ignore[attr-defined]
+
+
+class AttrsAdapter(adapters.Adapter):
+    """With `cache_hash=True`, attrs keeps a hash that new values would make stale."""
+
+    _awaited_package = "attr"
+
+    def fresh_attributes(self, cls: type) -> Mapping[str, Callable[[], Any]]:
+        hash_code = getattr(introspection.find_in_mro(cls, "__hash__"), "__code__", None)
+        is_cached = "_attrs_cached_hash" in getattr(hash_code, "co_names", ())
+        return {"_attrs_cached_hash": type(None)} if is_cached else {}
+
+
+def connect() -> None:
+    adapters.register_adapter(AutofitAdapter())
+    adapters.register_adapter(AutoarrayAdapter())
+    adapters.register_adapter(PydanticAdapter())
+    adapters.register_adapter(AttrsAdapter())
