@@ -65,6 +65,7 @@ def samples():
         "jitted": sw.jit(scaled, static_argnames="times"),
         "references": references(),
         "explanations": (sw.diff([1.0], [1]), sw.describe([1.0])),
+        "stable-explanations": (sw.diff([1.0], [1]), sw.describe([1.0])),
     }
 
 

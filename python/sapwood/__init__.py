@@ -6,7 +6,7 @@ This module and `sapwood.adapters` are the whole public surface. The examples in
 
 import sys as _sys
 
-from sapwood import _integrations, _released, adapters
+from sapwood import _integrations, _stored, adapters
 from sapwood._backend import name as backend
 from sapwood._batching.axes import vmap
 from sapwood._batching.stacking import stack, unstack
@@ -35,7 +35,7 @@ from sapwood._files.saving import save
 from sapwood._many.loops import map_parts, sum_parts
 from sapwood._parameters.parameters import Parameters
 from sapwood._paths.access import annotate, get, paths, update
-from sapwood._stable import _v1 as _v1  # Pickles refer to this.
+from sapwood._stored import _v1 as _v1  # Pickles refer to this.
 
 __all__ = [
     "CheckError",
@@ -74,4 +74,4 @@ __all__ = [
 ]
 
 _integrations.connect()
-_released.publish(_sys.modules[__name__], adapters)
+_stored.publish(_sys.modules[__name__], adapters)

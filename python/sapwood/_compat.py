@@ -71,6 +71,11 @@ with jax.core.eval_context(), _core.take_current_trace() as _outside_any_trace:
     pass
 
 
+def has_jax_type(cls: type) -> bool:
+    """Whether `jax.typeof` knows the class, as it does once `register_hitype` has been told."""
+    return not _core.pytype_aval_mappings.keys().isdisjoint(cls.__mro__)
+
+
 def current_trace() -> object | None:
     """The innermost transform that is running in this thread, if there is one."""
     with _core.take_current_trace() as trace:

@@ -19,7 +19,7 @@ from typing import Any
 
 import jax
 
-from sapwood._declare.marking import mark
+from sapwood._declare.model import mark
 from sapwood._errors import warn
 from sapwood._locks import lockless_cached_property
 from sapwood._replay import proof

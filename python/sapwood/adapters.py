@@ -4,7 +4,7 @@ An `Adapter` says what a model is made of, and `mark` says what it fixes in an i
 only publishes the names.
 """
 
-from sapwood._declare.marking import mark
+from sapwood._declare.model import mark
 from sapwood._rules.adapters import Adapter, register_adapter
 
 __all__ = ["Adapter", "mark", "register_adapter"]

@@ -27,9 +27,8 @@ from support import (
 )
 
 import sapwood as sw
-from sapwood._declare import registry
+from sapwood._declare import codec, registry
 from sapwood._rules import classes, introspection, roles
-from sapwood._storage import codec
 
 
 def accepted(recipe):

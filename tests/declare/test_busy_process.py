@@ -7,7 +7,7 @@ import pytest
 from support import leaves, profile, rebuilt, run_script
 
 import sapwood as sw
-from sapwood._storage import export
+from sapwood._declare import codec
 
 COMMIT = ("_commit", "_register_new")
 
@@ -52,7 +52,7 @@ def test_ctrl_c_at_any_moment_of_a_registration(make):
         register()
         assert (leaves(obj), rebuilt(obj).step) == ([1.0], 2.0)
         assert jax.jit(lambda o: o.x).eval_shape(obj).shape == ()
-        assert "#" not in export._serialized_name(type(obj))
+        assert "#" not in codec._serialized_name(type(obj))
 
 
 @pytest.mark.parametrize("stopped_in", ["_inside", "_declare_to_backend", "change"])

@@ -8,8 +8,7 @@ import pytest
 from support import Bag, Pair, leaves, rebuilt, structure, through_jit
 
 import sapwood as sw
-from sapwood._declare import registry
-from sapwood._storage import codec
+from sapwood._declare import codec, registry
 
 
 def stages():

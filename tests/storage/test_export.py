@@ -10,8 +10,7 @@ import pytest
 from support import Bag, Gaussian, Tuned, assert_same_tree, raises, run_script, scene, structure
 
 import sapwood as sw
-from sapwood._declare import registry
-from sapwood._storage import codec
+from sapwood._declare import codec, registry
 
 Point = collections.namedtuple("Point", "x y")
 

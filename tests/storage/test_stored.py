@@ -23,8 +23,7 @@ from support import (
 )
 
 import sapwood as sw
-from sapwood._declare import registry
-from sapwood._storage import codec
+from sapwood._declare import codec, registry
 
 releases = pytest.mark.parametrize("folder", [TESTS / "stored" / "v1"], ids=lambda path: path.name)
 
@@ -101,9 +100,10 @@ def test_references_to_public_functions_and_what_they_return(folder):
     stored = pickle.loads((folder / "references.pickle").read_bytes())
     assert len(stored) == 31
     assert stored.items() <= stored_code.references().items()
-    [difference], description = pickle.loads((folder / "explanations.pickle").read_bytes())
-    assert dataclasses.astuple(difference) == ("[0]", "dtype", "float32", "int32")
-    assert "[0]   traced  float32[] weak = 1.0  leaf" in str(description)
+    for name in ("explanations", "stable-explanations"):
+        [difference], description = pickle.loads((folder / f"{name}.pickle").read_bytes())
+        assert dataclasses.astuple(difference) == ("[0]", "dtype", "float32", "int32")
+        assert "[0]   traced  float32[] weak = 1.0  leaf" in str(description)
 
 
 @releases
@@ -179,7 +179,8 @@ def test_a_fresh_process_finds_a_function_by_the_module_that_a_release_had_it_in
 
 
 def test_todays_pickles_name_no_private_module():
-    for sample in stored_models.samples().values():
+    explanations = stored_code.samples()["explanations"]
+    for sample in (*stored_models.samples().values(), explanations):
         assert type(PublicUnpickler(io.BytesIO(pickle.dumps(sample))).load()) is type(sample)
 
 

@@ -54,7 +54,7 @@ def test_dynamic_and_shared_bring_back_the_old_leaves(tmp_path):
     source = """
         import re
         from sapwood._declare import registry
-        from sapwood._storage import codec
+        from sapwood._declare import codec
         names = ["Line.sigma", "Line.index", "Tangled.amp", "Table.stages"]
         model = sw.register_model(start(), dynamic=names)
         keys = [jax.tree_util.keystr(key) for key, _ in jax.tree.leaves_with_path(model[0])]

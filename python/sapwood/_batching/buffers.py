@@ -15,7 +15,7 @@ import numpy as np
 
 from sapwood import _compat
 from sapwood._batching import rows
-from sapwood._storage.packing import Piece
+from sapwood._declare.codec import Piece
 
 Cutter = Callable[[Any], list[Any]]
 """From a buffer to leaves. The buffer's leading axes, as `vmap` leaves them, go to every leaf."""

@@ -151,7 +151,8 @@ def _in_chunks(combine: Callable[[Sequence[Any]], Any], arrays: Sequence[Any]) -
 
 @contextlib.contextmanager
 def standing_for_rows(arguments: Iterable[Any]) -> Iterator[None]:
-    scalars = [x for x in arguments if isinstance(x, _compat.Tracer) and np.shape(x) == ()]
+    tracers = (x for x in arguments if isinstance(x, _compat.Tracer))
+    scalars = [x for x in tracers if getattr(x, "shape", None) == ()]  # A hijax type has no shape.
     _stand_ins.update(map(id, scalars))
     try:
         yield

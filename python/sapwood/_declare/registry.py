@@ -7,21 +7,26 @@ Pickling lives here because each half needs the other: registering a class makes
 its options, and loading such a pickle registers the class.
 """
 
+import contextlib
+import copy
 import functools
 import itertools
+import pickle
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from sapwood import _compat
-from sapwood._backend import CHILD, AttributeOrder, Aux, Hooks, core
-from sapwood._declare import cached_properties, carried, dropped, layouts
-from sapwood._declare.special_methods import WrappedMethod
+from sapwood._backend import CHILD, AttributeOrder, Aux, Hooks, Layout, core
+from sapwood._declare import codec, hooks
 from sapwood._declare.survey import Survey
 from sapwood._errors import DeclarationError, listing, type_name
-from sapwood._replay import recipes
+from sapwood._replay import proof, recipes
+from sapwood._replay.running import is_empty
 from sapwood._rules import (
     classes,
     contents,
@@ -33,11 +38,19 @@ from sapwood._rules import (
     split,
 )
 from sapwood._rules.classes import Registration, registered
-from sapwood._rules.roles import Factory, Option, Role, is_sapwood_dataclass, keep_marker
+from sapwood._rules.dict_order import Orders, Reorder
+from sapwood._rules.roles import (
+    TRACED_NAMES,
+    Factory,
+    Option,
+    Role,
+    is_keep_marker,
+    is_sapwood_dataclass,
+    keep_marker,
+)
 from sapwood._rules.scanning import Holds
 from sapwood._rules.transactions import see_through
-from sapwood._stable import stable
-from sapwood._storage import export, flax
+from sapwood._stored import stable
 
 _KEPT_ORDERS = 512
 
@@ -70,16 +83,16 @@ def register(cls: type) -> Registration | None:
 
 def _register_new(cls: type) -> None:
     """Each step may be repeated, since an interrupted registration starts again from the top."""
-    cached_properties.guard(cls)
+    hooks.guard(cls)
     # JAX comes first, since once the backend knows the class, it hands JAX its instances.
     _compat.register_node(cls, core.flatten, core.unflatten, core.flatten_with_keys)
     registered.setdefault(cls, Registration(cls, reset_family))
     _declare_to_backend(cls)
     if not is_sapwood_dataclass(cls):  # A dataclass registers itself when it is imported.
         _Reduce.install(cls)
-    export.add_class(cls, load_aux)
+    codec.add_class(cls, load_aux)
     if cls.__module__ != "sapwood":  # Importing sapwood declares `Packed`, and must patch nothing.
-        flax.catch_up()
+        codec.catch_up()
 
 
 def register_surveyed(cls: type, survey: Survey) -> Registration | None:
@@ -120,13 +133,11 @@ def _look_over(obj: Any) -> bool | None:
     return recipe.suits_any_settings
 
 
-_HOOKS = Hooks(meet, _look_over, layouts.keep_order)
-
-
 def _declare_to_backend(cls: type) -> None:
-    dropped.install(cls)
+    hooks.install(cls)
+    callbacks = Hooks(meet, _look_over, keep_order)
     # Each declaration gets a new cache, so that no thread can add a stale answer to it.
-    core.declare(cls, registered[cls].slots, functools.partial(_find_order, {}), _HOOKS)
+    core.declare(cls, registered[cls].slots, functools.partial(_find_order, {}), callbacks)
 
 
 def _find_order(known: dict[Any, Any], names: Sequence[Any], obj: Any) -> AttributeOrder | None:
@@ -153,7 +164,7 @@ def _find_order(known: dict[Any, Any], names: Sequence[Any], obj: Any) -> Attrib
             register(type(value))
     if len(known) >= _KEPT_ORDERS:
         known.clear()
-    order = known[names] = layouts.find_order(type(obj), _reduce_aux, names)
+    order = known[names] = find_order(type(obj), _reduce_aux, names)
     return order
 
 
@@ -211,7 +222,7 @@ def _adopt(cls: type, pickled: Mapping[str, Any], is_named: bool = False) -> Non
             add_options(registration, options | told.options, factories | told.factories)
 
 
-class _Reduce(WrappedMethod):
+class _Reduce(hooks.WrappedMethod):
     """Wraps whatever an instance would have pickled as in a call of `_load_instance`."""
 
     name = "__reduce_ex__"
@@ -226,12 +237,12 @@ class _Reduce(WrappedMethod):
         # YAML libraries borrow this protocol, to write files that people read and edit.
         if sys._getframe(1).f_code.co_name == "represent_object":
             return *recipe, *reduced[2:]
-        options = carried.options_of(cls, introspection.stored_attributes(obj).values())
+        options = options_of(cls, introspection.stored_attributes(obj).values())
         wrapped = (cls, options, split.pins_of(obj), *recipe)
         return _load_instance, wrapped, *reduced[2:]
 
     def __reduce__(self) -> Any:
-        return _load_reduce_hook, (self.owner, carried.options_of(self.owner), self.own)
+        return _load_reduce_hook, (self.owner, options_of(self.owner), self.own)
 
 
 @stable("instance")
@@ -258,7 +269,7 @@ def _reduce_aux(aux: Aux) -> Any:
     cls, names = aux.layout.cls, aux.layout.names
     statics = {n: value for n, value in zip(names, aux.values, strict=True) if value is not CHILD}
     orders = {"orders": found} if (found := dict_order.orders_of(aux.layout)) else {}
-    return load_aux, (cls, carried.options_of(cls, statics.values()) | orders, names, statics)
+    return load_aux, (cls, options_of(cls, statics.values()) | orders, names, statics)
 
 
 def _no_longer_kept(cls: type, names: tuple[Any, ...], statics: Mapping[Any, Any]) -> list[str]:
@@ -304,5 +315,143 @@ def load_aux(
     rules = classes.rules_of(cls).for_names(names)
     names, role_of = tuple(rules.in_leaf_order(names)) if markers else names, rules.role_of
     roles = tuple(Role.STATIC if role is Role.TRANSIENT else role for role in map(role_of, names))
-    layout = layouts.layout_for(cls, names, roles, _reduce_aux, pickled.get("orders", ()))
+    layout = layout_for(cls, names, roles, _reduce_aux, pickled.get("orders", ()))
     return core.make_aux(layout, tuple(statics.get(name, CHILD) for name in names))
+
+
+_layouts: weakref.WeakValueDictionary[Any, Layout] = weakref.WeakValueDictionary()
+"""Equal layouts must be one object, since aux data is interned by its layout's address."""
+
+
+def layout_for(
+    cls: type,
+    names: tuple[Any, ...],
+    roles: tuple[Role, ...],
+    reduce_aux: Callable[[Aux], Any],
+    orders: tuple[tuple[Any, Orders], ...] = (),
+) -> Layout:
+    """`orders` has those attributes that hold a dict that is not sorted."""
+    rules = classes.rules_of(cls)
+    shown = tuple(map(rules.public_name, names))
+    after_rebuild: Any = _after_rebuild if rules.after_rebuild else None
+    after_rebuild = _after_spared_rebuild if _may_be_spared(cls, names) else after_rebuild
+    after_rebuild = Reorder(orders, after_rebuild) if orders else after_rebuild
+    slots = tuple(introspection.slot_for(cls, name) for name in names)
+    identity = (cls, names, roles, shown, slots, after_rebuild)
+    with classes.lock:
+        layout = _layouts.get(identity)
+        if layout is None:
+            keys = tuple(map(_key, shown))
+            layout = core.make_layout(cls, names, roles, keys, slots, after_rebuild, reduce_aux)
+            _layouts[identity] = layout
+        if rules.learnt:
+            layout.on_tracers = proof.note_rebuilt_under_trace
+        return layout
+
+
+def find_order(
+    cls: type, reduce_aux: Callable[[Aux], Any], stored: Sequence[Any]
+) -> AttributeOrder:
+    """How to read an instance that stores these names: those of its slots, then its dict's."""
+    with classes.lock:
+        rules = classes.rules_of(cls).for_names(stored)
+        position = {name: index for index, name in enumerate(stored)}
+        traced_names_at = position.pop(TRACED_NAMES, -1)
+        roles = {n: role for n in position if (role := rules.role_of(n)) is not Role.TRANSIENT}
+        names = tuple(rules.in_leaf_order(tuple(roles)))
+        layout = layout_for(cls, names, tuple(roles[name] for name in names), reduce_aux)
+        watch = proof.watch_for(rules, position)
+        watched = tuple(position[name] for name in watch.names) if watch else ()
+        places = tuple(position[name] for name in names)
+        return AttributeOrder(layout, places, traced_names_at, watch, watched)
+
+
+def with_orders(aux: Aux, orders: tuple[tuple[Any, Orders], ...]) -> Aux:
+    """The aux data whose rebuild puts dicts in these orders, and no others."""
+    old = aux.layout
+    if orders == dict_order.orders_of(old):
+        return aux
+    return core.make_aux(
+        layout_for(old.cls, old.names, old.roles, old.reduce_aux, orders), aux.values
+    )
+
+
+def keep_order(aux: Aux, children: tuple[Any, ...]) -> Aux:
+    """The backend's hook. What `dynamic=` names is handed to JAX as it is."""
+    options = classes.rules_of(aux.layout.cls).told.options
+    names = (
+        name for name, value in zip(aux.layout.names, aux.values, strict=True) if value is CHILD
+    )
+    orders = tuple(
+        (name, found)
+        for name, child in zip(names, children, strict=True)
+        if contents.is_container(child) and options.get(name) != "dynamic"
+        if (found := dict_order.orders_in(child))
+    )
+    return with_orders(aux, orders) if orders else aux
+
+
+def _may_be_spared(cls: type, names: tuple[Any, ...]) -> bool:
+    is_marked = recipes.is_built_per_sample(cls) and any(map(is_keep_marker, names))
+    return is_marked or not classes.findings_of(cls).spared.isdisjoint(names)
+
+
+def _after_rebuild(obj: object) -> None:
+    """The hook is looked up afresh, since a layout outlives a change of its class's options."""
+    if hook := classes.rules_of(type(obj)).after_rebuild:
+        hook(obj)
+
+
+def _after_spared_rebuild(obj: object) -> None:
+    _after_rebuild(obj)
+    if _compat.under_trace():
+        proof.refuse_slopes(obj)
+
+
+def _key(name: object) -> object:
+    return jax.tree_util.GetAttrKey(name) if isinstance(name, str) else jax.tree_util.DictKey(name)
+
+
+_EMPTY = (dict, list, set, tuple)
+
+
+def _portable(factory: Factory) -> Factory | None:
+    """A lambda cannot be pickled, but the empty value that it usually makes can."""
+    with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+        pickle.dumps(factory)
+        return factory
+    value = factory()
+    is_simple = type(value) in leaves.ATOMS or (is_empty(value) and type(value) in _EMPTY)
+    return functools.partial(copy.copy, value) if is_simple else None
+
+
+def _opaque_among(values: Iterable[Any]) -> Iterator[str]:
+    """The names given in `opaque=` that apply to anything in these values. Parts tell their own."""
+    seen, pending = {}, list(values) if classes.opaque_classes else []
+    while pending:
+        value = pending.pop()
+        cls = type(value)
+        if leaves.is_plain_data(value) or id(value) in seen or cls in classes.registered:
+            continue
+        seen[id(value)] = value
+        if bases := classes.opaque_classes.intersection(cls.__mro__):
+            yield from map(introspection.full_name, bases)
+        else:
+            pending += contents.compared_contents(value) or ()
+
+
+def options_of(cls: type, held: Iterable[Any] = ()) -> dict[str, Any]:
+    """`held` has the values that the instance or the treedef holds."""
+    told, registration = classes.told_of(cls), classes.registered.get(cls)
+    factories = {name: _portable(factory) for name, factory in told.factories.items()}
+    entries = {
+        "options": told.options,
+        "opaque": sorted({*classes.opaque_names_in(cls), *_opaque_among(held)}),
+        **classes.carried_findings(cls),
+        "caches": sorted(classes.findings_of(cls).caches & told.derived),
+        "replays": True,
+        "factories": {name: factory for name, factory in factories.items() if factory},
+        "named": classes.must_be_named(cls),
+        "built_per_sample": registration and registration.is_built_per_sample,
+    }
+    return {name: value for name, value in entries.items() if value}

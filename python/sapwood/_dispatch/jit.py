@@ -19,7 +19,7 @@ from sapwood._dispatch.watched import name_in_messages
 from sapwood._errors import LeafError, SapwoodError
 from sapwood._paths.cursor import argument_cursors
 from sapwood._rules import introspection, wording
-from sapwood._stable import stable
+from sapwood._stored import stable
 
 _Args = ParamSpec("_Args")
 _Rest = ParamSpec("_Rest")

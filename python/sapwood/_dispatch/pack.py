@@ -15,13 +15,13 @@ import numpy as np
 
 from sapwood import _compat
 from sapwood._batching.buffers import cutter_for
+from sapwood._declare.codec import Entry, Packing, packing_for
 from sapwood._declare.dataclass import dataclass, field
 from sapwood._errors import StructureError
 from sapwood._explain import entering
 from sapwood._paths.cursor import leaves_and_treedef
 from sapwood._rules import meanings
 from sapwood._rules.leaves import is_scalar, jax_type
-from sapwood._storage.packing import Entry, Packing, packing_for
 
 _Tree = TypeVar("_Tree")
 

@@ -16,10 +16,10 @@ import numpy as np
 from sapwood import _compat
 from sapwood._batching import rows
 from sapwood._batching.buffers import cutter_for
+from sapwood._declare.codec import Piece
 from sapwood._dispatch import compile_cost, watched
 from sapwood._dispatch.arguments import ARGUMENT_OPTIONS, Chosen
 from sapwood._rules.leaves import has_inexact_dtype
-from sapwood._storage.packing import Piece
 
 
 class LeaveToJax(Exception):

@@ -15,6 +15,7 @@ import numpy as np
 
 from sapwood import _compat
 from sapwood._backend import Buffer, Plan, agrees_with_jax, core
+from sapwood._declare.codec import Piece
 from sapwood._dispatch.arguments import STATIC_OPTIONS, Chooser, Chosen
 from sapwood._dispatch.packed_call import Group, compile_packed, passed_leaves
 from sapwood._dispatch.watched import Watched
@@ -23,7 +24,6 @@ from sapwood._locks import make_lock
 from sapwood._paths.cursor import argument_cursors
 from sapwood._rules.introspection import is_hashable
 from sapwood._rules.leaves import WEAK_TYPES
-from sapwood._storage.packing import Piece
 
 _Value = TypeVar("_Value")
 

@@ -17,11 +17,13 @@ from sapwood._rules import classes, contents, introspection, split
 from sapwood._rules.leaves import is_array, is_scalar, jax_type
 from sapwood._rules.roles import Role
 from sapwood._rules.wording import show
+from sapwood._stored import stable
 
 _MOST_ROWS = 60
 _WIDEST_CELL = 56
 
 
+@stable("Row")
 class _Row(NamedTuple):
     path: str
     role: str
@@ -35,6 +37,7 @@ def _cut(text: str) -> str:
     return text if len(text) <= _WIDEST_CELL else f"{text[:half]}...{text[-half:]}"
 
 
+@stable("Description")
 class Description:
     """What `describe` returns: text when printed, and a table in a notebook."""
 

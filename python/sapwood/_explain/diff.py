@@ -16,8 +16,10 @@ from sapwood._errors import brief, type_name
 from sapwood._paths.cursor import Cursor
 from sapwood._rules import leaves, meanings, static_keys
 from sapwood._rules.wording import show
+from sapwood._stored import stable
 
 
+@stable("Difference")
 @dataclasses.dataclass(frozen=True, repr=False)
 class Difference:
     """One reason for `jit` to compile again. `left` and `right` describe the two sides."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from sapwood import _compat, _steps
-from sapwood._declare.dataclass import equality
+from sapwood._declare import methods
 from sapwood._errors import first_line, listing, type_name
 from sapwood._paths.cursor import Cursor
 from sapwood._rules import contents, introspection, leaves, static_keys
@@ -27,7 +27,7 @@ class Copies(NamedTuple):
 
 def _equal(first: Any, second: Any) -> bool:
     try:
-        return equality.equal(first, second)
+        return methods.equal(first, second)
     except (TypeError, ValueError):  # There are tracers, or `==` gave an array.
         return True
 

@@ -15,10 +15,10 @@ from typing import IO, Final
 import numpy as np
 from numpy.lib import format as npy
 
+from sapwood._declare import codec
 from sapwood._errors import FormatError, first_line
 from sapwood._files import limits
 from sapwood._files.numbers import Array
-from sapwood._storage import codec
 
 DOCUMENT: Final = "$sapwood"
 """This member is a string of bytes: the JSON document. No array's name has a dollar sign."""

@@ -9,6 +9,7 @@ import enum
 from typing import Any
 
 from sapwood import _compat
+from sapwood._declare import codec
 from sapwood._errors import FormatError, StructureError, brief, first_line, listing, nearest
 from sapwood._files import limits, names, numbers, parts, settings
 from sapwood._files.entries import Entry
@@ -18,7 +19,6 @@ from sapwood._replay import recipes
 from sapwood._rules import classes, introspection, split, static_keys
 from sapwood._rules.roles import TRACED_NAMES
 from sapwood._rules.wording import show
-from sapwood._storage import codec
 
 _CONTAINERS: dict[str, Any] = {
     each.__name__: each for each in (tuple, list, dict, collections.OrderedDict)

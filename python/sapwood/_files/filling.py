@@ -7,6 +7,7 @@ static value replaces the model's as it is. A typed one takes the type of the mo
 import enum
 from typing import Any
 
+from sapwood._declare import codec
 from sapwood._errors import (
     FormatError,
     SapwoodError,
@@ -28,7 +29,6 @@ from sapwood._rules import classes, contents, introspection, leaves, meanings, s
 from sapwood._rules.roles import Role, is_keep_marker
 from sapwood._rules.wording import show
 from sapwood._steps import Name
-from sapwood._storage import codec
 
 _MOST_PATHS_COMPARED = 2000
 

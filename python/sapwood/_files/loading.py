@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar, overload
 
+from sapwood._declare import codec
 from sapwood._errors import (
     FormatError,
     OptionError,
@@ -28,7 +29,6 @@ from sapwood._paths import sharing
 from sapwood._paths.cursor import Cursor
 from sapwood._rules import classes
 from sapwood._steps import Name
-from sapwood._storage import codec
 
 _Tree = TypeVar("_Tree")
 _Source = str | os.PathLike[str] | Mapping[Any, Any] | list[Any]

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from sapwood._declare import dropped
+from sapwood._declare import codec, hooks
 from sapwood._errors import StructureError, brief, listing, nearest
 from sapwood._files import parts
 from sapwood._files.entries import Entry
 from sapwood._rules import classes, introspection
 from sapwood._steps import attribute, step
-from sapwood._storage import codec
 
 _NO_DEFAULT: Any = object()
 
@@ -76,8 +75,8 @@ def _default(cls: type, name: Any) -> Any:
     if issubclass(cls, tuple):
         return getattr(cls, "_field_defaults", {}).get(name, _NO_DEFAULT)
     for field in introspection.fields_of(cls):
-        if field.name == name and dropped.has_default(field):
-            return dropped.default_of(field)
+        if field.name == name and hooks.has_default(field):
+            return hooks.default_of(field)
     value = introspection.find_in_mro(cls, name, _NO_DEFAULT)
     return _NO_DEFAULT if hasattr(type(value), "__get__") else value
 

@@ -9,9 +9,9 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
+from sapwood._declare import codec
 from sapwood._errors import FormatError, brief
 from sapwood._rules import classes, introspection
-from sapwood._storage import codec
 
 _HARMLESS_MODULES = frozenset({"math", "cmath", "statistics"})
 _HARMLESS_CALLS = frozenset(

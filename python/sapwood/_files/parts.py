@@ -8,9 +8,9 @@ of the expected names an instance lacked, and which others it had. Any further d
 from collections.abc import Iterable
 from typing import Any
 
+from sapwood._declare import codec
 from sapwood._rules import classes, introspection
 from sapwood._rules.constructors import constructor_of
-from sapwood._storage import codec
 
 _INITIALIZERS = ("__init__", "__post_init__", "__attrs_post_init__")
 

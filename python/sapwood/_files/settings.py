@@ -15,11 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sapwood._backend import Aux
-from sapwood._declare import registry
+from sapwood._declare import codec, registry
 from sapwood._errors import FormatError
 from sapwood._files import names, parts
 from sapwood._rules import classes, introspection
-from sapwood._storage import codec
 
 _SETS = ("set", "frozenset")
 

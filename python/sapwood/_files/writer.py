@@ -19,6 +19,7 @@ import numpy as np
 
 from sapwood import _compat, _steps
 from sapwood._backend import CHILD, core
+from sapwood._declare import codec
 from sapwood._errors import (
     LeafError,
     SapwoodError,
@@ -41,7 +42,6 @@ from sapwood._rules import (
 from sapwood._rules.roles import TRACED_NAMES, Role
 from sapwood._rules.wording import show
 from sapwood._steps import Step
-from sapwood._storage import codec
 
 VERSION: Final = 1
 PARTIALS: Final[dict[str, Any]] = {"Partial": jax.tree_util.Partial, "partial": functools.partial}

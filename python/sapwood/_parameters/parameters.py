@@ -29,7 +29,7 @@ from sapwood._paths.cursor import Cursor
 from sapwood._replay import recipes
 from sapwood._rules import classes, contents
 from sapwood._rules.leaves import epsilon, unshared
-from sapwood._stable import stable
+from sapwood._stored import stable
 
 _Model = TypeVar("_Model")
 _FLOAT64 = np.dtype(np.float64)

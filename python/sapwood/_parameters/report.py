@@ -22,7 +22,7 @@ from sapwood._parameters.choices import Choices
 from sapwood._parameters.estimates import PERCENTILES, Estimates, Leaf
 from sapwood._parameters.numbering import Array, names_in
 from sapwood._paths.elements import HALVES
-from sapwood._stable import stable
+from sapwood._stored import stable
 
 _ROLES = ("free", "tied", "fixed", "derived")
 _FREE, _TIED, _FIXED, _DERIVED = range(4)

@@ -15,7 +15,7 @@ from typing import Any
 
 from sapwood import _compat, _steps
 from sapwood._backend import CHILD, Layout, core
-from sapwood._declare import layouts
+from sapwood._declare import registry
 from sapwood._errors import StructureError, brief
 from sapwood._rules import classes, contents, cycles, introspection, unfolding
 from sapwood._rules.leaves import NON_FLOAT_ATOMS
@@ -118,7 +118,7 @@ class Cursor:
 
     def _open_registered(self) -> "list[Cursor]":
         children, aux = core.flatten(self.value)
-        self.aux = layouts.with_orders(
+        self.aux = registry.with_orders(
             aux, ()
         )  # `with_children` keeps each dict's order by itself.
         layout, remaining = self.aux.layout, iter(children)

@@ -154,7 +154,7 @@ def why_not_registrable(cls: type, is_named: bool = False) -> str | None:
     """
     if introspection.is_library_class(cls):
         return "it belongs to the standard library, NumPy, JAX or sapwood"
-    if issubclass(cls, (enum.Enum, leaves.Interned, jax.Array, _compat.Tracer)):
+    if issubclass(cls, (enum.Enum, leaves.Interned, jax.Array)) or _compat.has_jax_type(cls):
         return "it is a leaf type"
     if introspection.has_c_state(cls):
         return "it keeps state in C, which a rebuild would lose"

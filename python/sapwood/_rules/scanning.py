@@ -11,6 +11,7 @@ import types
 from typing import Any, Final
 
 import jax
+import jax.export
 import numpy as np
 
 from sapwood import _compat
@@ -98,6 +99,9 @@ def scan(value: Any, depth: int = 0, scanned: set[int] | None = None) -> int:
         return Holds.TRACED | Holds.SUSPECT
     if leaves.is_plain_data(value) or cls is jax.ShapeDtypeStruct or _is_node(value):
         return Holds.TRACED
+    # JAX also has types for some settings: strings, ints, symbolic sizes and `jnp.float32` itself.
+    if _compat.has_jax_type(cls) and not isinstance(value, int | str | type):
+        return Holds.OTHER if jax.export.is_symbolic_dim(value) else Holds.TRACED
     return Holds.UNREGISTERED if classes.can_register(cls) else Holds.OTHER
 
 

@@ -1,6 +1,6 @@
 """A layout lists the attributes that an instance keeps, in leaf order, each with its role.
 
-`_declare/layouts.py` makes one for each class and attribute set. This adds what unflatten needs.
+`_declare/registry.py` makes one for each class and attribute set. This adds what unflatten needs.
 """
 
 from collections.abc import Callable

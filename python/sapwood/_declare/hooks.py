@@ -8,19 +8,53 @@ these hooks with the class, so each has a stable name.
 
 import contextlib
 import dataclasses
+import functools
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from sapwood import _compat
-from sapwood._declare.special_methods import WrappedMethod
 from sapwood._errors import DeclarationError, SapwoodError
 from sapwood._replay import proof, running
+from sapwood._replay.proof import is_safe_to_keep
 from sapwood._rules import classes, introspection
 from sapwood._rules.roles import EVERY_OTHER, ClassRules, DataclassRules
-from sapwood._stable import stable
 from sapwood._steps import attribute
+from sapwood._stored import stable
+
+
+class WrappedMethod:
+    """A class attribute that stands in front of the class's own or inherited `name`."""
+
+    name: str
+
+    def __init__(self, owner: type, own: Any) -> None:
+        self.owner, self.own = owner, own
+
+    @classmethod
+    def install(cls, owner: type) -> None:
+        own = vars(owner).get(cls.name)
+        if isinstance(own, cls):  # It may also have been copied when a class was remade with slots.
+            own = own.own
+        type.__setattr__(owner, cls.name, cls(owner, own))
+
+    def following(self, obj: Any, cls: type) -> Any:
+        """The method that this one hides, bound to the instance, or None if there is none."""
+        if self.own is not None:
+            return self.own.__get__(obj, cls)
+        # `owner` is missing from the MRO if another decorator has remade the class.
+        owner = next(
+            (base for base in cls.__mro__ if vars(base).get(self.name) is self), self.owner
+        )
+        return getattr(super(owner, cls if obj is None else obj), self.name, None)
+
+    def __get__(self, obj: Any, cls: type | None = None) -> Any:
+        return self if obj is None else types.MethodType(self, obj)
+
+    def __call__(self, obj: Any, /, *args: Any) -> Any:
+        raise NotImplementedError
+
 
 _ABSENT: Any = object()
 _BUILDERS = ("__init__", "__post_init__", "__setstate__")
@@ -232,3 +266,54 @@ def install(cls: type) -> None:
     is_ordinary = introspection.find_in_mro(cls, "__getattribute__") is object.__getattribute__
     if derived and is_ordinary and _reads_own_dict(cls):
         _install(_FillsDict, cls)
+
+
+@stable("TraceSafeProperty")
+class TraceSafeProperty(functools.cached_property[Any]):
+    def __init__(self, func: Callable[[Any], Any], name: str | None) -> None:
+        # The base class's constructor is skipped, since its lock on Python 3.11 cannot be pickled.
+        self.func, self.attrname, self.__doc__ = func, name, func.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        stored = instance.__dict__
+        if self.attrname in stored:
+            return stored[self.attrname]
+        value = self.func(instance)
+        return stored.setdefault(self.attrname, value) if is_safe_to_keep(value) else value
+
+
+_LRU_CACHE = type(functools.lru_cache(len))
+
+
+class _TraceSafeMethod:
+    """Stands for a method behind `functools.lru_cache`, and goes around the cache under a trace."""
+
+    def __init__(self, cached: Any) -> None:
+        self.cached = cached
+        functools.update_wrapper(self, cached.__wrapped__)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return (self.cached.__wrapped__ if _compat.under_trace() else self.cached)(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.cached, name)
+
+    def __reduce__(self) -> str:
+        return str(self.cached.__qualname__)
+
+
+def guard(cls: type) -> None:
+    """Shadow each cached member on `cls` itself, since its bases may be someone else's."""
+    for name in {name for base in cls.__mro__[:-1] for name in vars(base)}:
+        member = introspection.find_in_mro(cls, name)
+        if type(member) is functools.cached_property:
+            type.__setattr__(cls, name, TraceSafeProperty(member.func, member.attrname))
+        elif type(member) is _LRU_CACHE:
+            type.__setattr__(cls, name, _TraceSafeMethod(member))
+        elif type(member) is property and type(member.fget) is _LRU_CACHE:
+            type.__setattr__(cls, name, member.getter(_TraceSafeMethod(member.fget)))

@@ -14,15 +14,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar, dataclass_transform, overload
 
 from sapwood._arguments import as_names
-from sapwood._declare import cached_properties, dropped, registry
-from sapwood._declare.dataclass import equality, methods, transients
-from sapwood._declare.options import mentioned_names
-from sapwood._declare.special_methods import WrappedMethod
+from sapwood._declare import hooks, methods, registry
+from sapwood._declare.hooks import WrappedMethod
+from sapwood._declare.survey import mentioned_names
 from sapwood._errors import DeclarationError, OptionError, brief, nearest
 from sapwood._rules import classes, constructors, introspection, roles
 from sapwood._rules.roles import DECLARATION, DataclassRules, Option, is_sapwood_dataclass
 from sapwood._rules.transactions import see_through
-from sapwood._stable import stable
+from sapwood._stored import stable
 
 _Class = TypeVar("_Class", bound=type)
 _Value = TypeVar("_Value")
@@ -217,9 +216,9 @@ def _wrap_init(cls: Any, rules: DataclassRules) -> None:
     unset = tuple(
         name
         for name, field in rules.fields.items()
-        if dropped.has_default(field)
+        if hooks.has_default(field)
         and not (
-            introspection.is_generated(init) and (field.init or not dropped.is_given(field.default))
+            introspection.is_generated(init) and (field.init or not hooks.is_given(field.default))
         )
         and name in rules.kept_names
         and name not in rules.managed
@@ -243,15 +242,15 @@ def _add_methods(cls: Any, rules: DataclassRules) -> None:
     for name, helper in _HELPERS.items():
         if not hasattr(cls, name):
             setattr(cls, name, helper)
-    for name, method in (("__eq__", equality.equals), ("__hash__", equality.hash_of)):
+    for name, method in (("__eq__", methods.equals), ("__hash__", methods.hash_of)):
         if introspection.is_generated(vars(cls).get(name)):
             setattr(cls, name, method)
     if getattr(vars(cls).get("__replace__"), "__module__", None) == "dataclasses":
         cls.__replace__ = methods.replace  # This is what `copy.replace` calls.
     if any(map(rules.is_dropped, rules.declared)):
-        transients.allow_for(cls, rules)
+        methods.allow_for(cls, rules)
     elif hasattr(cls, "__post_init__"):
-        transients.forgive_in_repr(cls)
+        methods.forgive_in_repr(cls)
     _wrap_init(cls, rules)
 
 
@@ -261,7 +260,7 @@ def _commit(declaration: _Declaration) -> None:
         _RegisterSubclasses.install(cls)
     setattr(cls, DECLARATION, declaration)
     _add_methods(cls, DataclassRules(cls))
-    cached_properties.guard(cls)
+    hooks.guard(cls)
     for member in introspection.family(cls):
         if not introspection.has_c_state(member):
             registry.register(member)

@@ -5,22 +5,90 @@ that is stored attribute by attribute. Decoding imports nothing, and calls no co
 names.
 """
 
+import contextlib
 import dataclasses
 import enum
+import functools
+import importlib.machinery
+import importlib.util
 import json
 import sys
 import types
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.export
 import numpy as np
 
+from sapwood import _steps
 from sapwood._backend import CHILD, Aux, core
-from sapwood._errors import FormatError, StaticValueError, brief, type_name
-from sapwood._rules import classes, dict_order, introspection
+from sapwood._errors import FormatError, StaticValueError, StructureError, brief, listing, type_name
+from sapwood._locks import make_lock
+from sapwood._rules import classes, dict_order, introspection, leaves, roles, static_keys
 from sapwood._steps import attribute
-from sapwood._storage.packing import Packing, packing_for
+from sapwood._stored import stable
+
+Entry = tuple[str, tuple[int, ...], bool] | None
+"""A leaf's buffer, shape and weak type, or None if it stays a leaf. This form is stored."""
+
+
+class Piece(NamedTuple):
+    """The stretch of a buffer that one leaf takes up."""
+
+    shape: tuple[int, ...]
+    weak: bool
+
+
+Members = tuple[list[int], tuple[Piece, ...]]
+"""The leaves that share one buffer: their numbers among all the leaves, and their pieces."""
+
+
+class Packing(leaves.Interned):
+    """Equal packings are one object, so that a compiled call compares only an address."""
+
+    def __init__(self, treedef: Any, entries: tuple[Entry, ...]) -> None:
+        self.treedef, self.entries = treedef, entries
+        self.unpacked = [index for index, entry in enumerate(entries) if entry is None]
+        pieces: dict[str, dict[int, Piece]] = {}
+        for index, entry in enumerate(entries):
+            if entry is not None:
+                pieces.setdefault(entry[0], {})[index] = Piece(*entry[1:])
+        self.members = {name: (list(of), tuple(of.values())) for name, of in pieces.items()}
+
+    def __repr__(self) -> str:
+        def shown(entry: Entry) -> str:
+            return f"{'weak ' * entry[2]}{entry[0]}{list(entry[1])}" if entry else "unpacked"
+
+        tree = str(self.treedef).removeprefix("PyTreeDef(").removesuffix(")")
+        return f"<{listing(dict.fromkeys(map(shown, self.entries)), 3)} in {tree}>"
+
+    def __reduce__(self) -> Any:
+        return packing_for, (self.treedef, self.entries)
+
+
+_lock = make_lock()
+_packings: weakref.WeakValueDictionary[Any, Packing] = weakref.WeakValueDictionary()
+
+
+def _fine_points(treedef: Any) -> tuple[Any, ...]:
+    """What `==` passes over in dict keys and other libraries' aux data, such as 2 against 2.0."""
+    every_aux: list[Any] = []
+    treedef.walk(lambda _, aux: every_aux.append(aux), lambda _: None, range(treedef.num_leaves))
+    return tuple(map(static_keys.fine_points, every_aux))
+
+
+@stable("packing")
+def packing_for(treedef: Any, entries: tuple[Entry, ...]) -> Packing:
+    key = treedef, entries, _fine_points(treedef)
+    with _lock:
+        packing = _packings.get(key)
+        if packing is None:
+            packing = _packings[key] = Packing(treedef, entries)
+            catch_up()  # A program may use `Packed`, and never register a class.
+        return packing
+
 
 VERSION = 1
 _COLLECTIONS: dict[str, Any] = {cls.__name__: cls for cls in (tuple, list, set, frozenset)}
@@ -263,3 +331,103 @@ def decode(cls: type, load_aux: LoadAux, blob: bytes) -> Aux:
             f"The export's description of {name} is damaged, or no longer fits the class "
             f"({type_name(error)}: {error}). Export the function again."
         ) from None
+
+
+_namesakes: dict[str, list[type]] = {}
+
+
+def _serialized_name(cls: type) -> str:
+    """This is a stored format. JAX lets a name be used once, so a redefinition gets a number."""
+    name = introspection.full_name(cls)
+    # `slots=True` remakes a subclass that was registered a moment ago, under its bare name.
+    if "__slots__" in vars(cls) and any(map(roles.is_sapwood_dataclass, cls.__bases__)):
+        name += "[slots]"
+    namesakes = _namesakes.setdefault(name, [])
+    if cls not in namesakes:
+        namesakes.append(cls)
+    count = namesakes.index(cls) + 1
+    return name if count == 1 else f"{name}#{count}"
+
+
+def add_class(cls: type, load_aux: LoadAux) -> None:
+    with contextlib.suppress(ValueError):  # If the user has registered it, their way stays.
+        jax.export.register_pytree_node_serialization(
+            cls,
+            serialized_name=_serialized_name(cls),
+            serialize_auxdata=encode,
+            deserialize_auxdata=functools.partial(decode, cls, load_aux),
+        )
+
+
+_MODULE = "flax.serialization"
+
+
+def _children_and_aux(obj: Any) -> tuple[dict[str, Any], Any]:
+    """The names are checkpoint keys, and so a stored format."""
+    keyed, aux = core.flatten_with_keys(obj)
+    return {str(_steps.step_for_key(key).name): child for key, child in keyed}, aux
+
+
+def _to_state(obj: Any) -> dict[str, Any]:
+    convert = sys.modules[_MODULE].to_state_dict
+    return {name: convert(child) for name, child in _children_and_aux(obj)[0].items()}
+
+
+def _from_state(target: Any, state: Mapping[str, Any]) -> Any:
+    flax, (children, aux) = sys.modules[_MODULE], _children_and_aux(target)
+    if children.keys() != state.keys():
+        raise StructureError(
+            f"Cannot restore {type(target).__name__} at {flax.current_path()}: it has "
+            f"{listing(children)}, but the saved state has {listing(state)}. "
+            "Restore into a target like the model that was saved."
+        )
+    return core.unflatten(aux, [flax.from_state_dict(v, state[n], n) for n, v in children.items()])
+
+
+_taught: set[type] = set()
+
+
+def _teach(flax: Any) -> None:
+    for cls in set(classes.registered) - _taught:
+        with contextlib.suppress(ValueError):  # If the user has a handler, it stays.
+            flax.register_serialization_state(cls, _to_state, _from_state)
+        _taught.add(cls)
+    if _after_import in sys.meta_path:
+        # The list is replaced, since other threads may be going through it in an import.
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not _after_import]
+
+
+class _AfterImport:
+    """An import hook that acts on the one module, and passes over all others."""
+
+    is_searching = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != _MODULE or self.is_searching:
+            return None
+        self.is_searching = True  # Python's import lock guards this.
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self.is_searching = False
+        if spec is not None and type(spec.loader) is importlib.machinery.SourceFileLoader:
+            spec.loader = _TeachingLoader(name, spec.loader.path)
+        return spec
+
+
+class _TeachingLoader(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module: Any) -> None:
+        super().exec_module(module)
+        _teach(module)
+
+
+_after_import = _AfterImport()
+
+
+def catch_up() -> None:
+    """Call this after each new class, but never while sapwood itself is being imported."""
+    flax = sys.modules.get(_MODULE)
+    if hasattr(flax, "register_serialization_state"):
+        _teach(flax)
+    elif _after_import not in sys.meta_path:
+        sys.meta_path.insert(0, _after_import)
