@@ -9,9 +9,14 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import hypothesis
+import jax
 import pytest
 
 import sapwood
+
+# JAX reads that variable when it is imported, which a plugin of pytest's may have done already.
+if jax.config.jax_num_cpu_devices < 0:
+    jax.config.update("jax_num_cpu_devices", int(os.environ["JAX_NUM_CPU_DEVICES"]))
 
 _SHARED = {
     "deadline": None,
