@@ -1,10 +1,14 @@
-"""Hides the differences between the supported versions of JAX.
+"""Hides the differences between the supported versions of JAX, and all of its private names.
 
 When a version of JAX is dropped or added, this should be the only module that has to change.
+
+`jax.extend` has some of these names in public. But importing any part of it imports Pallas, which
+adds to the key of JAX's caches, so that every function in the process is traced and compiled again.
+Each private name is therefore fetched by `_private`, when this module is imported.
 """
 
 import functools
-import sys
+import pkgutil
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
@@ -12,18 +16,75 @@ from typing import Any
 import jax
 import numpy as np
 
+
+def _private(feature: str, *names: str, lacking: list[str] | None = None) -> Any:
+    """The first that this JAX has of some names in `jax._src`, each written as `module:attribute`.
+
+    Having none is an ImportError, unless there is a list to take the message instead.
+    """
+    for name in names:
+        with suppress(ImportError, AttributeError):
+            return pkgutil.resolve_name(f"jax._src.{name}")
+    message = (
+        f"JAX {jax.__version__} has no jax._src.{names[0].replace(':', '.')}, which sapwood needs "
+        f"{feature}. Upgrade sapwood, or install a JAX that it was tested with: 0.6.2 to 0.12.2."
+    )
+    if lacking is None:
+        raise ImportError(message)
+    lacking.append(message)
+    return None
+
+
+_flag = functools.partial(_private, "to follow JAX's configuration")
+_for_tracing = functools.partial(_private, "to tell which transform is running")
+_for_meshes = functools.partial(_private, "to compute real values under a transform")
+_for_registry = functools.partial(_private, "to register classes")
+
+LACKING_TO_RECORD: list[str] = []
+"""If there is a message here, `sum_parts` and `map_parts` must run as the plain loop."""
+_for_recording = functools.partial(
+    _private, "to merge the parts in sum_parts and map_parts", lacking=LACKING_TO_RECORD
+)
+
+# Each `jit` call reads the `value` of these, which is much quicker than reading `jax.config`.
+X64 = _flag("config:enable_x64")
+DEBUGGING = _flag("config:disable_jit"), jax.debug_nans, jax.debug_infs
+"""Under each of these, JAX may run a compiled function's Python code on the real arguments."""
+
+_take_current_trace = _for_tracing("core:take_current_trace")
+_set_current_trace = _for_tracing("core:set_current_trace")
+_trace_slot = _for_tracing("core:Tracer._trace")
+
+_UNSET = _for_meshes("config:config_ext.unset")
+_MESHES = [
+    _for_meshes(f"mesh:{name}", f"config:{name}")
+    for name in ("device_context", "abstract_mesh_context_manager")
+]
+
+_tree_util = _for_registry("tree_util")
+_node_classes = (
+    None if hasattr(jax.tree_util, "is_tree_node") else _for_registry("tree_util:_registry")
+)
+
+FOLDS_CONSTANTS = _for_recording("config:eager_constant_folding")
+"""`jax.ensure_compile_time_eval` sets this."""
+_current_source = _for_recording("source_info_util:current")
+_user_context = _for_recording("source_info_util:user_context")
+_LazyFunction = _for_recording("linear_util:WrappedFun")
+_EmptyStore = _for_recording("linear_util:StoreException")
+# These two are read from instances.
+_for_recording("linear_util:WrappedFun.stores")
+_for_recording("core:JaxprEqnContext.manager")
+# Newer versions make one object of equal contexts. In older ones only a new equation tells it.
+_interned_context = _private("", "core:current_jaxpr_eqn_context", lacking=[])
+_new_equation: Any = None if _interned_context else _for_recording("core:new_jaxpr_eqn")
+
 Tracer = jax.core.Tracer
 
 ARRAY_TYPES: tuple[type, ...] = (jax.Array, Tracer, np.ndarray)
 """These are the arrays. Array references joined JAX after 0.6.2."""
 REF_TYPES: Any = (jax.Ref,) if isinstance(getattr(jax, "Ref", None), type) else ()
 ARRAY_TYPES += REF_TYPES
-
-_flags: Any = vars(jax.config)["_value_holders"]  # These are much quicker to read than `config`.
-X64 = _flags["jax_enable_x64"]
-FOLDS_CONSTANTS = _flags["eager_constant_folding"]  # `jax.ensure_compile_time_eval` sets this.
-DEBUGGING = tuple(_flags[f"jax_{name}"] for name in ("disable_jit", "debug_nans", "debug_infs"))
-"""Under each of these, JAX may run a compiled function's Python code on the real arguments."""
 
 _registry: Any = jax.tree_util.default_registry
 
@@ -58,16 +119,13 @@ def is_node(value: object) -> bool:
 
 def is_node_class(cls: type) -> bool:
     """As `is_node`, for a class that keeps no state in C."""
-    if hasattr(jax.tree_util, "is_tree_node"):
+    if _node_classes is None:
         return jax.tree_util.is_tree_node(cls)
     # Older releases tell only of an instance, and a blank one would run the class's `__del__`.
-    return cls in sys.modules["jax._src.tree_util"]._registry
+    return cls in _node_classes
 
 
-# `jax.extend.core` has these in public. But importing it adds to JAX's configuration, after which
-# every function in the process is traced and compiled again.
-_core: Any = sys.modules["jax._src.core"]
-with jax.core.eval_context(), _core.take_current_trace() as _outside_any_trace:
+with jax.core.eval_context(), _take_current_trace() as _outside_any_trace:
     pass
 
 
@@ -78,7 +136,7 @@ def has_jax_type(cls: type) -> bool:
 
 def current_trace() -> object | None:
     """The innermost transform that is running in this thread, if there is one."""
-    with _core.take_current_trace() as trace:
+    with _take_current_trace() as trace:
         return None if trace is _outside_any_trace else trace
 
 
@@ -86,19 +144,14 @@ def under_trace() -> bool:
     return current_trace() is not None
 
 
-_config: Any = sys.modules["jax._src.config"]
-_mesh_owner = _config if hasattr(_config, "device_context") else sys.modules["jax._src.mesh"]
-_meshes = _mesh_owner.device_context, _mesh_owner.abstract_mesh_context_manager
-
-
 @contextmanager
 def _evaluating() -> Iterator[None]:
-    earlier = [each.swap_local(_config.config_ext.unset) for each in _meshes]
+    earlier = [each.swap_local(_UNSET) for each in _MESHES]
     try:
         with jax.core.eval_context():
             yield
     finally:
-        for each, value in zip(_meshes, earlier, strict=True):
+        for each, value in zip(_MESHES, earlier, strict=True):
             each.set_local(value)
 
 
@@ -123,16 +176,28 @@ def has_tangent(tracer: Any) -> bool:
 
 def within(trace: object) -> AbstractContextManager[Any]:
     """Operations in this context join the given trace, which must enclose the running one."""
-    return _core.set_current_trace(trace)  # type: ignore[no-any-return]
+    return _set_current_trace(trace)  # type: ignore[no-any-return]
 
 
-# These are what `_many.recording` needs to be a trace of its own.
-Trace: Any = _core.Trace
-_source_info: Any = sys.modules["jax._src.source_info_util"]
-_LazyFunction: type = sys.modules["jax._src.linear_util"].WrappedFun
-_JAXPR_TYPES = _core.Jaxpr, getattr(_core, "ClosedJaxpr", _core.Jaxpr)
-_interned_context = getattr(_core, "current_jaxpr_eqn_context", None)
-_TAKES_FUNCTIONS_FIRST = isinstance(_core.Primitive("probe").get_bind_params({}), tuple)
+class RecordedTracer(Tracer):  # type: ignore[type-arg]
+    """The base of `_many`'s tracers. It has the private members that JAX expects of a tracer."""
+
+    __slots__ = ("aval",)
+    recorder: Any = _trace_slot
+
+    def full_lower(self) -> Any:
+        return self
+
+    def _contents(self) -> tuple[()]:
+        return ()
+
+    def _origin_msg(self) -> str:
+        return "\nThe value was computed inside sum_parts or map_parts, while JAX was tracing."
+
+
+_TAKES_FUNCTIONS_FIRST = isinstance(jax.lax.add_p.get_bind_params({}), tuple)
+_empty_jaxpr = jax.make_jaxpr(lambda: None)()
+_JAXPR_TYPES = type(_empty_jaxpr), type(_empty_jaxpr.jaxpr)
 
 
 def add_alias(tracer: Any, alias: object) -> None:
@@ -148,8 +213,8 @@ def add_alias(tracer: Any, alias: object) -> None:
 def context_and_source() -> tuple[Any, Any]:
     """The settings that an equation made now would carry, and where in the code it comes from."""
     if _interned_context:
-        return _interned_context(), _source_info.current()
-    return _core.new_jaxpr_eqn((), (), None, {}, frozenset()).ctx, _source_info.current()
+        return _interned_context(), _current_source()
+    return _new_equation((), (), None, {}, frozenset()).ctx, _current_source()
 
 
 def context_key(context: Any) -> Hashable:
@@ -158,7 +223,7 @@ def context_key(context: Any) -> Hashable:
 
 @contextmanager
 def as_recorded(context: Any, source: Any) -> Iterator[None]:
-    with _source_info.user_context(source.traceback, name_stack=source.name_stack), context.manager:
+    with _user_context(source.traceback, name_stack=source.name_stack), context.manager:
         yield
 
 
@@ -185,7 +250,7 @@ def is_lazy_function(value: object) -> bool:
 
 
 def was_called(lazy_function: Any) -> bool:
-    with suppress(sys.modules["jax._src.linear_util"].StoreException):
+    with suppress(_EmptyStore):
         return bool([store.val for store in lazy_function.stores if store is not None])
     return False
 
@@ -209,7 +274,12 @@ def with_constants(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
 
 def jaxprs_in(equation: Any) -> list[Any]:
     """The bodies of a call, a branch or a loop."""
-    return list(_core.jaxprs_in_params(equation.params))
+    bodies = []
+    for value in equation.params.values():
+        for each in value if isinstance(value, tuple) else [value]:
+            if isinstance(each, _JAXPR_TYPES):
+                bodies.append(getattr(each, "jaxpr", each))
+    return bodies
 
 
 def _has_custom_jvp(jaxpr: Any) -> bool:
@@ -236,14 +306,11 @@ def is_changed_by_scan(body: Callable[[Any], Any], row: Any) -> bool:
 
 
 def result_treedef(traced: Any) -> Any:
-    """The structure of the result, for what `jax.jit(fn).trace` returns."""
+    """The structure of the result, for what `jax.jit(fn).trace` returns.
+
+    JAX 0.6.2 has only `out_info` in public, and making that runs the unflatten of every node.
+    """
     return traced.out_tree if hasattr(traced, "out_tree") else traced._out_tree
-
-
-def with_more_inputs(jaxpr: Any, inputs: list[Any], equations: list[Any]) -> Any:
-    """A jaxpr that has only these equations, and takes what the others made as its last inputs."""
-    debug_info = jaxpr.debug_info._replace(arg_names=("",) * (len(jaxpr.invars) + len(inputs)))
-    return jaxpr.replace(invars=[*jaxpr.invars, *inputs], eqns=equations, debug_info=debug_info)
 
 
 def with_rewritten(closed: Any, rewrite: Callable[[Any], Sequence[Any]]) -> Any:
@@ -267,30 +334,13 @@ def register_node(cls: type, flatten: Any, unflatten: Any, flatten_with_keys: An
             _begun.remove(cls)
             raise
         # JAX fills several registries in turn, and stops at the first that has the class already.
-        for registry in vars(sys.modules["jax._src.tree_util"]).values():
+        for registry in vars(_tree_util).values():
             if type(registry) is type(_registry):
                 with suppress(ValueError):
                     registry.register_node(cls, flatten, unflatten, flatten_with_keys)
 
 
-def inputs_that_matter(jaxpr: Any) -> list[bool]:
-    """For each input of a jaxpr, whether any output depends on it."""
-    from jax.interpreters import partial_eval
-
-    return list(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1])
-
-
-def inputs_read(jaxpr: Any) -> list[frozenset[int]]:
-    """For each output of a jaxpr, the inputs that it may depend on."""
-    read = {id(variable): frozenset([index]) for index, variable in enumerate(jaxpr.invars)}
-    nothing: frozenset[int] = frozenset()
-    for equation in jaxpr.eqns:
-        inputs = nothing.union(*(read.get(id(variable), ()) for variable in equation.invars))
-        read.update(dict.fromkeys(map(id, equation.outvars), inputs))
-    return [read.get(id(variable), nothing) for variable in jaxpr.outvars]
-
-
-def afresh(constant: Any) -> Any:
+def fresh_view(constant: Any) -> Any:
     """A new view, if this is a NumPy array that we keep and hand to JAX again and again.
 
     JAX remembers, by identity, the dtype that it gave an array, even after x64 is switched.

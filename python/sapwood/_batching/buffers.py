@@ -32,7 +32,7 @@ def compact(positions: Any) -> Any:
 def block_from(buffer: Any, positions: Any, count: int, shape: tuple[int, ...]) -> Any:
     """A block with a row for each of `count` leaves, from these positions along the last axis."""
     batch = buffer.shape[:-1]
-    numbers = buffer[..., _compat.afresh(positions)]
+    numbers = buffer[..., _compat.fresh_view(positions)]
     return jnp.moveaxis(numbers.reshape(*batch, count, *shape), len(batch), 0)
 
 

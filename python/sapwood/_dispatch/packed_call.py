@@ -78,7 +78,9 @@ def _run_trace(closed: Any, leaves: Sequence[Any]) -> list[Any]:
         else:
             others.append(equation)
     if columns:
-        jaxpr = _compat.with_more_inputs(jaxpr, list(columns), others)
+        inputs = [*jaxpr.invars, *columns]
+        debug_info = jaxpr.debug_info._replace(arg_names=("",) * len(inputs))
+        jaxpr = jaxpr.replace(invars=inputs, eqns=others, debug_info=debug_info)
     return jax.core.eval_jaxpr(jaxpr, closed.consts, *leaves, *columns.values())
 
 

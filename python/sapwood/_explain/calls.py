@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.interpreters import partial_eval
 
 from sapwood import _compat
 from sapwood._errors import SapwoodError, first_line, listing, warn
@@ -186,7 +187,8 @@ class Calls:
                 leaves.epsilon(jax.numpy.result_type(float)),
             )
             yield from self.blame(suspects, f"{difference} under jit", otherwise, epsilon)
-        matters = _compat.inputs_that_matter(traced.jaxpr.jaxpr)
+        jaxpr = traced.jaxpr.jaxpr
+        _, matters = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
         pairs = zip(self.leaves, matters, strict=True)
         if unread := [p.label for p, read in pairs if not read and leaves.is_inexact(p.value)]:
             warn(

@@ -13,7 +13,7 @@ import numpy as np
 
 from sapwood import _compat
 from sapwood._arguments import as_names
-from sapwood._errors import OptionError, StructureError, brief, type_name
+from sapwood._errors import OptionError, StructureError, brief, type_name, warn
 from sapwood._many.alike import run_alike
 from sapwood._many.recording import Recorder
 from sapwood._many.results import Results
@@ -116,6 +116,12 @@ def _is_staging() -> bool:
     return _compat.under_trace() and not _compat.is_concrete(jax.lax.iota(np.int32, 1))
 
 
+def _can_record() -> bool:
+    if _compat.LACKING_TO_RECORD:
+        warn(f"{_compat.LACKING_TO_RECORD[0]} Until then each part is compiled by itself, slowly.")
+    return not _compat.LACKING_TO_RECORD
+
+
 def _run(
     fn: Callable[[Any], Any],
     parts: Iterator[Any],
@@ -127,7 +133,7 @@ def _run(
     vary, batch_size = as_names(vary, "vary"), _checked_batch_size(batch_size)
     if alike:
         run_alike(fn, [part for _, part in results.numbered(parts)], results, vary, batch_size)
-    elif _is_staging():
+    elif _is_staging() and _can_record():
         Recorder(_compat.current_trace(), results, batch_size).record(fn, parts)
     else:
         for member, part in results.numbered(parts):

@@ -12,23 +12,14 @@ from sapwood import _compat
 from sapwood._many.programs import Program
 
 
-class Pending(_compat.Tracer):  # type: ignore[type-arg]
+class Pending(_compat.RecordedTracer):
     """It stands for the value in one slot of a program."""
 
-    __slots__ = ("aval", "place", "slot")
+    __slots__ = ("place", "slot")
 
     def __init__(self, recorder: object, aval: Any, program: Program, slot: int) -> None:
-        self._trace, self.aval, self.slot = recorder, aval, slot
+        self.recorder, self.aval, self.slot = recorder, aval, slot
         self.place: Any = program  # Once this is settled, it is the value.
-
-    def full_lower(self) -> Any:
-        return self
-
-    def _contents(self) -> tuple[()]:
-        return ()
-
-    def _origin_msg(self) -> str:
-        return "\nThe value was computed inside sum_parts or map_parts, while JAX was tracing."
 
 
 class _Settled(Pending):
@@ -42,7 +33,7 @@ def settle(tracer: Pending, value: Any) -> None:
     if not isinstance(value, _compat.Tracer):  # One tracer can pass only for another.
         value = jax.lax.optimization_barrier(value)
     _compat.add_alias(value, tracer)
-    tracer.place, tracer._trace = value, None
+    tracer.place, tracer.recorder = value, None
     tracer.__class__ = _Settled
 
 

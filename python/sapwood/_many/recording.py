@@ -38,11 +38,11 @@ class _Waiting(NamedTuple):
     kept: list[tuple[int, weakref.ref[Pending]]]  # A member's row, and a tracer that outlived it.
 
 
-class Recorder(_compat.Trace):  # type: ignore[misc]
+class Recorder(jax.core.Trace):
     """JAX calls `stage_value` and the `process_` methods, while this is the current trace."""
 
     def __init__(self, outer: Any, results: Results, batch_size: int | None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.requires_low = False  # The enclosing trace decides that, when the steps reach it.
         self.parent_trace = outer
         self._results, self._batch_size = results, batch_size
@@ -70,7 +70,7 @@ class Recorder(_compat.Trace):  # type: ignore[misc]
         else:
             self._run_so_far()
         finally:
-            self.invalidate()
+            self.invalidate()  # type: ignore[no-untyped-call]
 
     def _close_program(self, member: int, result: Any) -> dict[int, ResultType]:
         """End the part's program with the leaves of its result that are JAX's to combine."""
@@ -104,12 +104,12 @@ class Recorder(_compat.Trace):  # type: ignore[misc]
 
     def _current(self, value: Any) -> Any:
         """The value in a form that the present program can use."""
-        if type(value) is Pending and value._trace is self and value.place is not self._program:
+        if type(value) is Pending and value.recorder is self and value.place is not self._program:
             self._run_waiting()
         return real(value)
 
     def _slot(self, value: Any) -> int:
-        if type(value) is Pending and value._trace is self:
+        if type(value) is Pending and value.recorder is self:
             return value.slot
         value_type = jax.typeof(value)
         if isinstance(value, np.ndarray) and not value_type.shape and not value_type.weak_type:

@@ -202,7 +202,7 @@ class Formulas:
             places = np.concatenate([np.arange(span.start, span.stop) for span in spans])
             return values.at[places].set(jnp.concatenate(results).astype(values.dtype))
 
-        values = jnp.asarray(_compat.afresh(self._blank), vector.dtype)
+        values = jnp.asarray(_compat.fresh_view(self._blank), vector.dtype)
         if self._traced_stages is None:
             self._traced_stages = self._find_traced_stages(jnp.concatenate([vector, values]))
         stages, tangled = self._traced_stages
@@ -238,7 +238,7 @@ class Formulas:
         writers = [set(function_of[source[numbering.span(index)]].tolist()) for index in rebuilt]
         reads = [
             set().union(*(writers[each] for each in inputs)) - {position if was_tried else -1}
-            for position, inputs in enumerate(_compat.inputs_read(jaxpr))
+            for position, inputs in enumerate(_inputs_of_each_output(jaxpr))
         ]
         stages, tangled = schedule.by_reads(reads)
         if tangled and not was_tried:
@@ -247,3 +247,13 @@ class Formulas:
             )
             raise self._cycle_error(schedule.cycle_among(tangled, reads).args, hint)
         return stages, tangled
+
+
+def _inputs_of_each_output(jaxpr: Any) -> list[frozenset[int]]:
+    """For each output of a jaxpr, the inputs that it may depend on."""
+    read = {id(variable): frozenset([index]) for index, variable in enumerate(jaxpr.invars)}
+    nothing: frozenset[int] = frozenset()
+    for equation in jaxpr.eqns:
+        inputs = nothing.union(*(read.get(id(variable), ()) for variable in equation.invars))
+        read.update(dict.fromkeys(map(id, equation.outvars), inputs))
+    return [read.get(id(variable), nothing) for variable in jaxpr.outvars]

@@ -116,7 +116,7 @@ class Gatherer:
 
 def _concatenate(sources: list[_Source], xp: Any, leaves: Sequence[Any]) -> Any:
     pairs = zip(sources, leaves, strict=True)
-    chunks = [s.leaf.numbers(value, xp)[..., _compat.afresh(s.taken)] for s, value in pairs]
+    chunks = [s.leaf.numbers(value, xp)[..., _compat.fresh_view(s.taken)] for s, value in pairs]
     dtype = np.float64 if xp is np or _is_wide(chunks) else np.float32
     return xp.concatenate([chunk.astype(dtype) for chunk in chunks], axis=-1)
 

@@ -111,7 +111,7 @@ class Scatterer:
         if not self.constants.size:
             return vector
         shape = vector.shape[:-1] + self.constants.shape
-        constants = xp.broadcast_to(_compat.afresh(self.constants), shape)
+        constants = xp.broadcast_to(_compat.fresh_view(self.constants), shape)
         return xp.concatenate([vector.astype(constants.dtype), constants], axis=-1)
 
     def _on_host(self, vector: Any) -> list[Any]:

@@ -103,7 +103,7 @@ class Transform:
         return lambda v: function(on_host, v) if type(v) is np.ndarray else on_device(v)
 
     def _constants(self, xp: Any, dtype: Any) -> _Constants:
-        """These are made anew for each trace, for the reason that `_compat.afresh` gives."""
+        """These are made anew for each trace, for the reason that `_compat.fresh_view` gives."""
         low, high = self._bounds.of_entries[self._entries].T.copy()
         # Numbers are densest near zero, so the bound that is nearer to it makes the better anchor.
         is_from_low = abs(low) <= abs(high)
