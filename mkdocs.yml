@@ -1,24 +1,16 @@
 site_name: sapwood
 nav:
   - index.md
-  - why.md
   - tutorial.md
   - models.md
-  - paths.md
   - parameters.md
   - files.md
-  - explaining.md
-  - many-parts.md
   - speed.md
   - integrations.md
-  - autofit.md
-  - accelerators.md
-  - stored-data.md
-  - migrating.md
-  - errors.md
   - limits.md
-  - benchmarks.md
   - reference.md
+  - stored-data.md
+  - benchmarks.md
   - architecture.md
 validation:
   omitted_files: warn

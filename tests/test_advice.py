@@ -1,4 +1,4 @@
-"""Each fix that a message or `docs/errors.md` offers is followed here, and works."""
+"""Each fix that a message or `docs/reference.md` offers is followed here, and works."""
 
 import jax
 import numpy as np

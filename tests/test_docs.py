@@ -7,7 +7,7 @@ from support import ROOT
 
 import sapwood as sw
 
-RUN_WITH_THEIR_LIBRARIES = {"integrations.md", "autofit.md", "tutorial.md"}
+RUN_WITH_THEIR_LIBRARIES = {"integrations.md", "tutorial.md"}
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "docs").glob("*.md")}
 
 
@@ -41,10 +41,6 @@ def test_docstring_example(member, monkeypatch):
 
 
 def test_every_public_name_is_documented():
-    documented = set(
-        re.findall(
-            r"(?:`sapwood\.|::: sapwood\.|`)(\w+)", PAGES["reference.md"] + PAGES["errors.md"]
-        )
-    )
+    documented = set(re.findall(r"(?:`sapwood\.|::: sapwood\.|`)(\w+)", PAGES["reference.md"]))
     assert set(sw.__all__) <= documented
     assert {name for name in vars(sw) if not name.startswith("_")} - {"adapters"} == set(sw.__all__)

@@ -158,6 +158,21 @@ def test_scipy(line):
     np.testing.assert_allclose([fitted.slope, fitted.offset], [3, 1.5], atol=1e-3)
 
 
+def test_scipy_takes_the_bounds_of_the_parameters(line):
+    p = sw.Parameters(line, bounds={"slope": (0, 2.5)})
+    cost = jax.jit(jax.value_and_grad(lambda v: -log_density(p.unravel(v))))
+    fitted = p.unravel(scipy.optimize.minimize(cost, p.ravel(), jac=True, bounds=p.bounds).x)
+    np.testing.assert_allclose([fitted.slope, fitted.offset], [2.5, 2], atol=1e-3)
+
+
+def test_emcee_scores_all_its_walkers_at_once(line):
+    p = sw.Parameters(line)
+    scores = jax.jit(jax.vmap(lambda v: log_density(p.unravel(v))))
+    sampler = emcee.EnsembleSampler(8, p.size, lambda v: np.asarray(scores(v)), vectorize=True)
+    sampler.run_mcmc(np.random.default_rng(0).normal(p.ravel(), 0.1, (8, p.size)), 20)
+    assert p.unravel(sampler.get_chain(flat=True)).slope.shape == (160,)
+
+
 def test_emcee(line):
     p, score = sw.Parameters(line), sw.jit(log_density)
     sampler = emcee.EnsembleSampler(8, p.size, lambda v: float(score(p.unravel(v))))

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from autofit.non_linear.fitness import Fitness
-from pages import run_page
 from saved import assert_identical, round_trip
 from support import (
     assert_close,
@@ -173,8 +172,12 @@ def test_warns_once_if_autofit_came_first(tmp_path):
     run_script(tmp_path, source)
 
 
-def test_the_page_in_the_manual(monkeypatch, tmp_path):
-    run_page("docs/autofit.md", monkeypatch, tmp_path)
+def test_a_compiled_gradient_may_branch_on_a_fixed_number():
+    model = sw.register_model(af.Collection(peak=af.Model(af.ex.Gaussian, centre=1.0)))
+    instance = model.instance_from_vector([2.0, 3.0])
+    assert sw.paths(instance) == ["peak.normalization", "peak.sigma"]
+    slopes = jax.jit(jax.grad(lambda i: i.peak.sigma**2 if i.peak.centre > 0 else 0.0))(instance)
+    assert slopes.peak.sigma == 6
 
 
 def gaussian_expansion():

@@ -54,7 +54,7 @@ Bare(1.0, y=2)  # wrong
 Plain("text")  # wrong
 lens.mass = 2.0  # wrong
 weigh(lens, "twice")  # wrong
-Bare(1.0).replace(x=2.0)  # wrong, as far as a checker can see: see docs/models.md
+Bare(1.0).replace(x=2.0)  # wrong, as far as a checker can see: see docs/reference.md
 """
 
 
