@@ -14,7 +14,7 @@ from sapwood import _compat
 from sapwood._backend import plan_for
 from sapwood._batching import rows
 from sapwood._errors import LeafError, StructureError, listing, type_name
-from sapwood._explain.diff import structural_summary
+from sapwood._explain.diff import leaves_by_name, structural_summary
 from sapwood._paths import ordering
 from sapwood._paths.cursor import Cursor
 from sapwood._rules import meanings, wording
@@ -75,7 +75,7 @@ def stack(trees: Iterable[_Tree]) -> _Tree:
     table = []
     for index, tree in enumerate(trees):
         row = plan.leaves(tree)
-        if row is None and (row := ordering.leaves_by_name(root, tree)) is None:
+        if row is None and (row := leaves_by_name(root, tree)) is None:
             raise StructureError(
                 f"Cannot stack tree 0 with tree {index}, since only leaves may differ:"
                 + structural_summary(trees[0], tree)

@@ -16,9 +16,9 @@ from jax.interpreters import partial_eval
 
 from sapwood import _compat
 from sapwood._errors import SapwoodError, first_line, listing, warn
+from sapwood._explain.entering import Snapshot
 from sapwood._explain.results import Result
 from sapwood._paths.cursor import Cursor
-from sapwood._paths.edits import Watch
 from sapwood._replay import running
 from sapwood._rules import classes, introspection, leaves
 from sapwood._rules.wording import show
@@ -70,13 +70,13 @@ class Calls:
 
     def on_own_tree(self) -> tuple[Result, Any, list[str]]:
         """The result, a copy of the tree as the call left it, and the paths that it assigned."""
-        watch = Watch([self.root])
+        snapshot = Snapshot([self.root])
         try:
             result = Result(self.fn(self.root.value))
             used = running.mapped(self.root.value, lambda leaf, _: leaf)
-            return result, used, [edit.path for edit in watch.edits()]
+            return result, used, [holder.path_to(name) for holder, name, _ in snapshot.edits()]
         finally:
-            watch.undo()
+            snapshot.restore()
 
     def on_rebuilt(self, tree: Any, moved: Mapping[int, Any] = {}) -> Result:
         return Result(self.fn(jax.tree.map(lambda x: leaves.unshared(moved.get(id(x), x)), tree)))

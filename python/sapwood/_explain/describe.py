@@ -1,16 +1,17 @@
 """`describe`: a table of what is traced, static, derived and transient in a tree, and why.
 
 The roles come from a real flatten, through cursors, and the reasons from the same rules that made
-the split. This module only words them, and `table` lays them out.
+the split. This module words them, and lays out the table as text and as HTML, which it also does
+for `Parameters.report`.
 """
 
 import collections
+import html
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sapwood._errors import type_name
-from sapwood._explain import table
 from sapwood._paths.cursor import Cursor
 from sapwood._replay import evaluating, recipes
 from sapwood._rules import classes, contents, introspection, split
@@ -21,6 +22,46 @@ from sapwood._stored import stable
 
 _MOST_ROWS = 60
 _WIDEST_CELL = 56
+_CODE = "font-family:monospace;white-space:pre"
+_COLOURS = {
+    "traced": "#1a9850",
+    "free": "#1a9850",
+    "static": "#3d85c6",
+    "tied": "#3d85c6",
+    "derived": "#b8860b",
+    "transient": "#999",
+    "fixed": "#999",
+    "opaque": "#d73027",
+}
+
+_Rows = Sequence[Sequence[str]]
+"""The first row is the heading. Each begins with a path and a role, and ends with a remark."""
+
+
+def table_as_text(rows: _Rows, footer: Sequence[str]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([*lines, *footer])
+
+
+def table_as_html(rows: _Rows, footer: Sequence[str]) -> str:
+    def line(tag: str, row: Sequence[str]) -> str:
+        styles = (_CODE, f"color:{_COLOURS.get(row[1], 'inherit')}", *[_CODE] * (len(row) - 3), "")
+        cells = (
+            f'<{tag} style="text-align:left;padding:2px 10px;{style if tag == "td" else ""}">'
+            f"{html.escape(text)}</{tag}>"
+            for text, style in zip(row, styles, strict=True)
+        )
+        return f"<tr>{''.join(cells)}</tr>"
+
+    head, *body = rows
+    # The classes keep MathJax from reading dollar signs in users' text.
+    return (
+        '<div class="tex2jax_ignore mathjax_ignore"><table>'
+        f"<thead>{line('th', head)}</thead>"
+        f"<tbody>{''.join(line('td', row) for row in body)}</tbody></table>"
+        f"<p>{'<br>'.join(map(html.escape, footer))}</p></div>"
+    )
 
 
 @stable("Row")
@@ -48,10 +89,10 @@ class Description:
         self._footer = [f"... and {omitted:,} more rows"] * bool(omitted) + [totals, *notes]
 
     def __repr__(self) -> str:
-        return table.as_text(self._rows, self._footer)
+        return table_as_text(self._rows, self._footer)
 
     def _repr_html_(self) -> str:
-        return table.as_html(self._rows, self._footer)
+        return table_as_html(self._rows, self._footer)
 
 
 def _why(cursor: Cursor) -> str:

@@ -1,16 +1,17 @@
 """`diff`: how two trees differ, as far as `jit` can tell.
 
 It walks both trees side by side, and compares what JAX keys compiled code on: structure, static
-values, and each leaf's type. `structural_summary` gives other errors the same wording.
+values, and each leaf's type. For the tools that take several trees of one structure,
+`leaves_by_name` pairs their leaves by the same walk, and `structural_summary` words the refusal.
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 
-from sapwood._backend import CHILD
+from sapwood._backend import CHILD, core
 from sapwood._compat import equal_aux
 from sapwood._errors import brief, type_name
 from sapwood._paths.cursor import Cursor
@@ -74,45 +75,33 @@ def _node_type(cursor: Cursor) -> str:
     return "None" if cursor.value is None else type_name(cursor.value)
 
 
+def _names(names: Iterable[Any]) -> str:
+    return ", ".join(map(str, names))
+
+
 def _node_differences(a: Cursor, b: Cursor) -> Iterator[Difference]:
     """What differs in two nodes of one class, apart from their children's contents."""
     left, right = ({cursor.step.name: cursor for cursor in side.inner or ()} for side in (a, b))
     if isinstance(a.value, tuple | list) and len(left) != len(right):
         yield Difference(a.path, "length", str(len(left)), str(len(right)))
         return
-    if list(left) != list(right) and not (type(a.value) is dict and equal_aux(a.aux, b.aux)):
-        for name in {**left, **right}:
-            if name not in left or name not in right:
-                sides = (show(s[name].value) if name in s else "absent" for s in (left, right))
-                yield Difference((left | right)[name].path, "attribute set", *sides)
-        orders = [n for n in left if n in right], [n for n in right if n in left]
-        if orders[0] != orders[1]:
-            yield Difference(a.path, "attribute order", *(", ".join(map(str, o)) for o in orders))
-    if (
-        isinstance(a.value, dict)
-        and left.keys() == right.keys()
-        and a.keeps_order
-        and list(a.value) != list(b.value)
-        and equal_aux(a.aux, b.aux)
-    ):
-        yield Difference(a.path, "key order", *(", ".join(map(str, each.value)) for each in (a, b)))
-    if equal_aux(a.aux, b.aux):
-        return
-    for name, one in left.items():
-        other = right.get(name, one)
+    for name, cursor in (left | right).items():
+        if name not in left or name not in right:
+            sides = (show(side[name].value) if name in side else "absent" for side in (left, right))
+            yield Difference(cursor.path, "attribute set", *sides)
+    shared, reordered = [n for n in left if n in right], [n for n in right if n in left]
+    if shared != reordered:
+        yield Difference(a.path, "attribute order", _names(shared), _names(reordered))
+    is_same = static_keys.same_static if a.is_registered else equal_aux
+    for one, other in ((left[name], right[name]) for name in shared):
         if one.is_static != other.is_static:
-            sides = (
-                f"{'static' if p.is_static else 'traced'} {show(p.value)}" for p in (one, other)
-            )
-            yield Difference(one.path, "role", *sides)
-        elif one.is_static and not _same_static(a, one.value, other.value):
+            yield Difference(one.path, "role", _role(one), _role(other))
+        elif one.is_static and one.value is not other.value and not is_same(one.value, other.value):
             yield Difference(one.path, "static value", *_sides(one.value, other.value))
 
 
-def _same_static(owner: Cursor, first: Any, second: Any) -> bool:
-    return first is second or (static_keys.same_static if owner.is_registered else equal_aux)(
-        first, second
-    )
+def _role(cursor: Cursor) -> str:
+    return f"{'static' if cursor.is_static else 'traced'} {show(cursor.value)}"
 
 
 def _aux_sides(a: Cursor, b: Cursor) -> tuple[str, str]:
@@ -121,28 +110,65 @@ def _aux_sides(a: Cursor, b: Cursor) -> tuple[str, str]:
     return _sides(*([value for value in p.aux.values if value is not CHILD] for p in (a, b)))
 
 
-def _differences(first: Any, second: Any, compare_leaves: bool) -> Iterator[Difference]:
-    pending = [(Cursor(first), Cursor(second))]
+def _side_by_side(first: Cursor, second: Cursor) -> Iterator[tuple[Cursor, Cursor]]:
+    """Each traced place that both trees have, in the order of the first."""
+    pending = [(first, second)]
     while pending:
         a, b = pending.pop()
+        yield a, b
+        if not a.inner or type(a.value) is not type(b.value):
+            continue
+        if _is_same_node(a, b):
+            pending += zip(reversed(a.children), reversed(b.children), strict=True)
+        else:
+            named = ((one, b.named(one.step.name)) for one in reversed(a.children))
+            pending += ((one, other) for one, other in named if other and not other.is_static)
+
+
+def _is_same_node(a: Cursor, b: Cursor) -> bool:
+    """Whether JAX takes two nodes of one class for the same, apart from what is below them."""
+    return len(a.inner or ()) == len(b.inner or ()) and equal_aux(a.aux, b.aux)
+
+
+def _differences(first: Any, second: Any, compare_leaves: bool) -> Iterator[Difference]:
+    for a, b in _side_by_side(Cursor(first), Cursor(second)):
         if a.inner is None and b.inner is None:
             yield from _leaf_differences(a, b) if compare_leaves else ()
         elif type(a.value) is not type(b.value):
             left, right = _node_type(a), _node_type(b)
             again = " (another class of that name: was it defined twice?)" if left == right else ""
             yield Difference(a.path, "class", left, right + again)
-        else:
-            here = list(_node_differences(a, b))
-            if not here and not equal_aux(a.aux, b.aux):
-                here = [Difference(a.path, "static data", *_aux_sides(a, b))]
-            yield from here
-            if here:
-                pairs = [(cursor, b.named(cursor.step.name)) for cursor in a.children]
-            else:
-                pairs = list(zip(a.children, b.children, strict=True))
-            pending += [
-                (one, other) for one, other in reversed(pairs) if other and not other.is_static
-            ]
+        elif not _is_same_node(a, b):
+            found = list(_node_differences(a, b))
+            yield from found or [Difference(a.path, "static data", *_aux_sides(a, b))]
+        elif isinstance(a.value, dict) and list(a.value) != list(b.value) and a.keeps_order:
+            yield Difference(a.path, "key order", _names(a.value), _names(b.value))
+
+
+def _is_same_but_for_order(a: Cursor, b: Cursor) -> bool:
+    if type(a.value) is not type(b.value):
+        return False
+    if (is_same := _is_same_node(a, b)) or not a.is_registered:
+        return is_same
+    layout, values = a.aux.layout, dict(zip(b.aux.layout.names, b.aux.values, strict=True))
+    if values.keys() != set(layout.names):
+        return False
+    return core.make_aux(layout, tuple(values[name] for name in layout.names)) is a.aux
+
+
+def leaves_by_name(model: Cursor, tree: Any) -> list[Any] | None:
+    """The leaves of `tree` in the order of `model`'s; None if more than attribute order differs.
+
+    Two instances whose constructor took another branch may store the same attributes in two
+    orders, which JAX takes for two structures.
+    """
+    found = []
+    for a, b in _side_by_side(model, Cursor(tree)):
+        if a.inner is None and b.inner is None:
+            found.append(b.value)
+        elif not _is_same_but_for_order(a, b):
+            return None
+    return found
 
 
 def structural_summary(first: Any, second: Any) -> str:

@@ -16,7 +16,7 @@ import numpy as np
 from sapwood import _compat
 from sapwood._batching import rows
 from sapwood._errors import LeafError, StructureError, type_name
-from sapwood._explain.diff import structural_summary
+from sapwood._explain.diff import leaves_by_name, structural_summary
 from sapwood._paths import ordering
 from sapwood._paths.cursor import Cursor
 from sapwood._rules import meanings
@@ -205,7 +205,7 @@ class Results:
 
     def _leaves_by_name(self, member: int, result: Any) -> list[Any]:
         first = self._rebuild([0.0] * len(self.collectors))
-        leaves = ordering.leaves_by_name(Cursor(first), result)
+        leaves = leaves_by_name(Cursor(first), result)
         if leaves is None:
             example = jax.tree.map(lambda _: 0.0, result)
             raise StructureError(

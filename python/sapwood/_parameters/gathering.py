@@ -16,10 +16,9 @@ from sapwood import _compat
 from sapwood._backend import Buffer, plan_for
 from sapwood._batching.buffers import compact
 from sapwood._errors import LeafError, StructureError
-from sapwood._explain.diff import structural_summary
+from sapwood._explain.diff import leaves_by_name, structural_summary
 from sapwood._parameters import vetting
 from sapwood._parameters.numbering import Indices, LeafType, Mask, Numbering, require_not_donated
-from sapwood._paths import ordering
 from sapwood._paths.cursor import Cursor
 from sapwood._rules.wording import show
 
@@ -88,7 +87,7 @@ class Gatherer:
     def _free_leaves(self, model: Any) -> list[Any]:
         leaves = self.plan.leaves(model)
         if leaves is None:
-            leaves = ordering.leaves_by_name(self._root, model)
+            leaves = leaves_by_name(self._root, model)
         if leaves is None:
             raise StructureError(
                 "This model's structure is not that of the one the Parameters were made from "

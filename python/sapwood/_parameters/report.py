@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sapwood._errors import PathError, nearest
-from sapwood._explain import table
+from sapwood._explain.describe import table_as_html, table_as_text
 from sapwood._parameters import digits
 from sapwood._parameters.bounds import UNBOUNDED, Bounds, in_words, is_outside
 from sapwood._parameters.choices import Choices
@@ -159,10 +159,10 @@ class Report(Mapping[str, Row]):
         return rows, footer
 
     def __repr__(self) -> str:
-        return table.as_text(*self._table())
+        return table_as_text(*self._table())
 
     def _repr_html_(self) -> str:
-        return table.as_html(*self._table())
+        return table_as_html(*self._table())
 
 
 def _places(

@@ -1,9 +1,7 @@
-"""Keeps the order of dicts, and forgives the order of attributes, in sapwood's own tools.
+"""Keeps the order of dicts in sapwood's own tools.
 
 JAX sorts a dict's keys, so code that iterates over a rebuilt dict would meet its items in another
-order. The rebuild that mends this can also keep a shared part as one object. And two instances
-whose constructor took another branch may store the same attributes in two orders, which JAX takes
-for two structures.
+order. The rebuild that mends this can also keep a shared part as one object.
 """
 
 import itertools
@@ -12,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from sapwood import _compat
-from sapwood._backend import CHILD, core, plan_for
+from sapwood._backend import plan_for
 from sapwood._paths.cursor import Cursor
 
 Rebuild = Callable[[list[Any]], Any]
@@ -83,35 +81,3 @@ def _piece_builder(piece: Cursor, stops: set[Cursor]) -> tuple[list[Cursor], Reb
     blank = piece.value.copy()
     blank.update(dict.fromkeys(blank))
     return ends, lambda leaves: blank | build(leaves)
-
-
-def leaves_by_name(model: Cursor, tree: Any) -> list[Any] | None:
-    """The leaves of `tree` in the order of `model`'s; None if more than attribute order differs."""
-    leaves, pending = [], [(model, Cursor(tree))]
-    while pending:
-        expected, actual = pending.pop()
-        if expected.inner is None and actual.inner is None:
-            leaves.append(actual.value)
-            continue
-        children = _matching_children(expected, actual)
-        if children is None or len(children) != len(expected.children):
-            return None
-        pending += reversed(list(zip(expected.children, children, strict=True)))
-    return leaves
-
-
-def _matching_children(expected: Cursor, actual: Cursor) -> list[Cursor] | None:
-    if type(expected.value) is not type(actual.value) or not (expected.inner and actual.inner):
-        is_same_empty = _compat.structure(expected.value) == _compat.structure(actual.value)
-        return [] if is_same_empty else None
-    if not expected.is_registered:
-        return actual.children if _compat.equal_aux(expected.aux, actual.aux) else None
-    layout = expected.aux.layout
-    position = {name: index for index, name in enumerate(actual.aux.layout.names)}
-    if position.keys() != set(layout.names):
-        return None
-    order = [position[name] for name in layout.names]
-    values = actual.aux.values
-    if core.make_aux(layout, tuple(values[index] for index in order)) is not expected.aux:
-        return None
-    return [actual.inner[index] for index in order if values[index] is CHILD]
