@@ -2,6 +2,6 @@
 
 `loops` calls the user's function on each part. While JAX is compiling, `recording` notes the
 operations of each call as one of `programs`, `kinds` puts the programs that differ only in their
-constants together, and `replay` runs one of them for all, through `batches`. `alike` is the short
-cut that traces the function only once. `results` checks the answers, and adds or stacks them.
+constants together, and `evaluation` runs one of them for all. `results` checks the answers, and
+adds or stacks them.
 """

@@ -2,11 +2,12 @@
 
 A `Program` is a list of steps with every constant taken out, including those hidden in a step's
 parameters: the literals of a loop's body, the start of a slice, a callback. Programs with equal
-keys differ only in those constants, so `replay` can run one of them on the constants of another.
+keys differ only in those constants, so `evaluation` can run one of them on the constants of another.
 """
 
 import itertools
 import operator
+import os
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import jax
 import numpy as np
 
 from sapwood import _compat
-from sapwood._many import derivative_rules
+from sapwood._rules.leaves import has_inexact_dtype
 
 JITS = ("jit", "pjit")
 CALLBACKS = ("pure_callback", "io_callback", "debug_callback")
@@ -24,7 +25,7 @@ _BODY_PARAMETERS = {
     "cond": ("branches",),
     "while": ("cond_jaxpr", "body_jaxpr"),
 }
-"""`replay` can build these operations again, around bodies that have other constants."""
+"""`evaluation` can build these operations again, around bodies that have other constants."""
 
 _RULE_REPEATS = 2
 """A derivative rule usually calls its own function, so reading it would never end.
@@ -167,7 +168,7 @@ class Reader:
             compared["limit_indices"] = tuple(map(operator.sub, params["limit_indices"], hidden))
         elif name in CALLBACKS:
             hidden = [compared.pop("callback")]
-        elif name in derivative_rules.LAZY_PARAMETERS:
+        elif name in _LAZY_PARAMETERS:
             compared = self._with_rule_traced(primitive, params, operand_types)
         parameters = ((each, self._key(value, bodies)) for each, value in compared.items())
         key = self._number((primitive, *parameters, *operand_types))
@@ -177,16 +178,16 @@ class Reader:
         self, primitive: Any, params: Mapping[str, Any], operand_types: Sequence[Any]
     ) -> dict[str, Any]:
         """The parameters of a call with a custom derivative, with its rule as a program."""
-        lazy = derivative_rules.LAZY_PARAMETERS[primitive.name]
+        lazy = _LAZY_PARAMETERS[primitive.name]
         compared = {name: value for name, value in params.items() if name not in lazy}
-        rule, before = derivative_rules.source(primitive, params), self._open_rules
-        if derivative_rules.follows_from_function(primitive, params, bool(before)):
+        rule, before = _rule_source(primitive, params), self._open_rules
+        if _follows_from_function(primitive, params, bool(before)):
             return compared | {"rule": rule}
         if params["symbolic_zeros"]:  # Such a rule may do other work when other inputs are fixed.
             compared["identity"] = self._identity(params[lazy[0]])
         if before.count(rule) < _RULE_REPEATS:
             try:
-                traced = derivative_rules.trace(primitive, params, operand_types)
+                traced = _trace_rule(primitive, params, operand_types)
             except Exception as error:
                 raise Unrecordable from error
             self._open_rules = (*before, rule)
@@ -264,3 +265,57 @@ def _can_start_anywhere(params: Mapping[str, Any], operand_type: Any) -> bool:
         and 0 <= start <= limit <= size < 2**31
         for start, limit, size in bounds
     )
+
+
+_LAZY_PARAMETERS = {
+    "custom_jvp_call": ("jvp_jaxpr_fun",),
+    "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
+}
+"""For each primitive, the parameters that hold its rule."""
+
+_JAX_SOURCE = os.path.join(os.path.dirname(jax.__file__), "_src")
+_JAX_MATHEMATICS = [os.path.join(_JAX_SOURCE, name, "") for name in ("nn", "numpy", "scipy")]
+
+
+def _rule_source(primitive: Any, params: Mapping[str, Any]) -> str:
+    """The name of the rule, with its file and line."""
+    return str(params[_LAZY_PARAMETERS[primitive.name][0]].debug_info.func_src_info)
+
+
+def _follows_from_function(primitive: Any, params: Mapping[str, Any], is_in_a_rule: bool) -> bool:
+    """Whether this is one of JAX's own mathematical functions, whose rules read nothing of a part.
+
+    Tracing those is slow, since they call each other. A rule that `defjvps` made does not show who
+    wrote it, so inside another rule the function's own file decides.
+    """
+    places = _rule_source(primitive, params)
+    if is_in_a_rule and _JAX_SOURCE in places:
+        places += str(_compat.with_constants(params["call_jaxpr"])[0].debug_info.func_src_info)
+    return any(folder in places for folder in _JAX_MATHEMATICS)
+
+
+def _trace_rule(primitive: Any, params: Mapping[str, Any], operand_types: Sequence[Any]) -> Any:
+    """The jaxpr of the call's derivative with respect to all of its inexact arguments."""
+    closed_over = params["num_consts"]
+    free = [
+        n for n, each in enumerate(operand_types) if n >= closed_over and has_inexact_dtype(each)
+    ]
+    result_types = list(filter(has_inexact_dtype, params["call_jaxpr"].out_avals))
+    is_forward = primitive.name == "custom_jvp_call"
+
+    def derivative(operands: list[Any], direction: list[Any]) -> Any:
+        def call(values: list[Any]) -> Any:
+            moved = dict(zip(free, values, strict=True))
+            results = _compat.bind(
+                primitive, [moved.get(*each) for each in enumerate(operands)], params
+            )
+            return list(filter(has_inexact_dtype, results))
+
+        point = [operands[n] for n in free]
+        if is_forward:
+            return jax.jvp(call, [point], [direction])
+        results, pull_back = jax.vjp(call, point)
+        return results, pull_back(direction)
+
+    direction_types = [operand_types[n] for n in free] if is_forward else result_types
+    return jax.make_jaxpr(derivative)(list(operand_types), direction_types)

@@ -16,11 +16,43 @@ import numpy as np
 
 from sapwood import _compat
 from sapwood._batching import rows
-from sapwood._many import replay
+from sapwood._many import evaluation
 from sapwood._many.kinds import Kind
-from sapwood._many.pending import Pending, real, settle
 from sapwood._many.programs import Operation, Program, Reader, Unrecordable
 from sapwood._many.results import Results, ResultType, type_of, with_type
+
+
+class Pending(_compat.RecordedTracer):
+    """It stands for the value in one slot of a program."""
+
+    __slots__ = ("place", "slot")
+
+    def __init__(self, recorder: object, aval: Any, program: Program, slot: int) -> None:
+        self.recorder, self.aval, self.slot = recorder, aval, slot
+        self.place: Any = program  # Once this is settled, it is the value.
+
+
+class _Settled(Pending):
+    __slots__ = ()
+
+    def __getattribute__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "place"), name)
+
+
+def settle(tracer: Pending, value: Any) -> None:
+    if not isinstance(value, _compat.Tracer):  # One tracer can pass only for another.
+        value = jax.lax.optimization_barrier(value)
+    _compat.add_alias(value, tracer)
+    tracer.place, tracer.recorder = value, None
+    tracer.__class__ = _Settled
+
+
+def real(value: Any) -> Any:
+    """What a settled tracer passes for. Any other value is itself."""
+    while type(value) is _Settled:
+        value = object.__getattribute__(value, "place")
+    return value
+
 
 _ORDERED_EFFECTS = frozenset({"OrderedDebugEffect", "OrderedIOEffect", "ErrorEffect"})
 _KNOWN_EFFECTS = _ORDERED_EFFECTS | {"DebugEffect", "IOEffect"}
@@ -233,7 +265,9 @@ class Recorder(jax.core.Trace):
         program, kept = self._program, [each for ref in self._made if (each := ref()) is not None]
         self._begin()
         with self._outside():
-            values = replay.evaluate(program, (), program.constants, [each.slot for each in kept])
+            values = evaluation.evaluate(
+                program, (), program.constants, [each.slot for each in kept]
+            )
             _settle_all(kept, values)
 
     def _run_waiting(self) -> None:
@@ -251,7 +285,7 @@ class Recorder(jax.core.Trace):
         kind, program = waiting.kind, waiting.kind.program
         for row, member in enumerate(kind.members):
             wanted = program.outputs + [each.slot for each in kept.get(row, ())]
-            values = replay.evaluate(program, (), kind.table[row], wanted)
+            values = evaluation.evaluate(program, (), kind.table[row], wanted)
             for number, value in zip(waiting.outputs, values, strict=False):
                 self._results.collectors[number].add(member, value)
             _settle_all(kept.get(row, ()), values[len(program.outputs) :])

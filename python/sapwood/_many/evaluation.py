@@ -7,18 +7,24 @@ with JAX's public functions, around the new values.
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sapwood import _compat
-from sapwood._many.columns import Choice
 from sapwood._many.programs import CALLBACKS, JITS, Operation, Program, Step
 
 _CHANGED_BY_VMAP = ("while", "rng_bit_generator", "custom_vmap_call", *CALLBACKS)
 """Given a mapped operand, these run for longer, draw other bits, or call other code."""
+
+
+class Choice(NamedTuple):
+    """Takes the place of a callback that differs between the parts."""
+
+    callbacks: Sequence[Callable[..., Any]]
+    position: Any
 
 
 def evaluate(
