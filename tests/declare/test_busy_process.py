@@ -78,12 +78,12 @@ def test_a_child_forked_in_the_middle_of_a_registration(tmp_path, stopped_in):
         thread.start()
         has_stopped.wait()
         warnings.simplefilter("ignore")
+        threading.Timer(0.2, may_go_on.set).start()  # The fork waits for the registration.
         if (pid := os.fork()) == 0:
             signal.alarm(60)
             peak = Peak()
             is_whole = jax.tree.leaves(peak) in ([1.0], [peak])
             os._exit(not (is_whole and jax.tree.leaves(register()) == [1.0]))
-        may_go_on.set()
         print("status", os.waitpid(pid, 0)[1])
     """
     assert "status 0" in run_script(tmp_path, script, stopped_in)

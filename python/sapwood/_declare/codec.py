@@ -25,7 +25,7 @@ import numpy as np
 from sapwood import _steps
 from sapwood._backend import CHILD, Aux, core
 from sapwood._errors import FormatError, StaticValueError, StructureError, brief, listing, type_name
-from sapwood._locks import make_lock
+from sapwood._locks import registry_lock
 from sapwood._rules import classes, dict_order, introspection, leaves, roles, static_keys
 from sapwood._steps import attribute
 from sapwood._stored import stable
@@ -68,7 +68,6 @@ class Packing(leaves.Interned):
         return packing_for, (self.treedef, self.entries)
 
 
-_lock = make_lock()
 _packings: weakref.WeakValueDictionary[Any, Packing] = weakref.WeakValueDictionary()
 
 
@@ -82,7 +81,7 @@ def _fine_points(treedef: Any) -> tuple[Any, ...]:
 @stable("packing")
 def packing_for(treedef: Any, entries: tuple[Entry, ...]) -> Packing:
     key = treedef, entries, _fine_points(treedef)
-    with _lock:
+    with registry_lock:  # The key may have a user's `==`.
         packing = _packings.get(key)
         if packing is None:
             packing = _packings[key] = Packing(treedef, entries)

@@ -18,9 +18,9 @@ from sapwood._declare import hooks, methods, registry
 from sapwood._declare.hooks import WrappedMethod
 from sapwood._declare.survey import mentioned_names
 from sapwood._errors import DeclarationError, OptionError, brief, nearest
+from sapwood._locks import see_through
 from sapwood._rules import classes, constructors, introspection, roles
 from sapwood._rules.roles import DECLARATION, DataclassRules, Option, is_sapwood_dataclass
-from sapwood._rules.transactions import see_through
 from sapwood._stored import stable
 
 _Class = TypeVar("_Class", bound=type)

@@ -13,9 +13,9 @@ from sapwood._arguments import as_names
 from sapwood._declare import registry
 from sapwood._declare.survey import Request, Survey, options_by_class, refuse_wide_names
 from sapwood._errors import OptionError, brief, warn
+from sapwood._locks import registry_lock, see_through
 from sapwood._rules import classes, introspection, split, static_keys
 from sapwood._rules.roles import EVERY_OTHER, SPLIT_BY_VALUE, TRACED_NAMES, Factory, Option
-from sapwood._rules.transactions import see_through
 
 _Model = TypeVar("_Model")
 _Names = str | Iterable[str]
@@ -151,7 +151,7 @@ def register_model(
         "derived": names,
         "transient": transient,
     }
-    with classes.lock:
+    with registry_lock:
         survey = Survey(_requests(given), _opaque_classes(opaque), derives_all=derived is True)
         survey.walk(model)
         _register(survey)

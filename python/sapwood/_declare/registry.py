@@ -25,6 +25,7 @@ from sapwood._backend import CHILD, AttributeOrder, Aux, Hooks, Layout, core
 from sapwood._declare import codec, hooks
 from sapwood._declare.survey import Survey
 from sapwood._errors import DeclarationError, listing, type_name
+from sapwood._locks import registry_lock, see_through
 from sapwood._replay import proof, recipes
 from sapwood._replay.running import is_empty
 from sapwood._rules import (
@@ -49,7 +50,6 @@ from sapwood._rules.roles import (
     keep_marker,
 )
 from sapwood._rules.scanning import Holds
-from sapwood._rules.transactions import see_through
 from sapwood._stored import stable
 
 _KEPT_ORDERS = 512
@@ -75,7 +75,7 @@ def has_instance_dict(cls: type) -> bool:
 
 def register(cls: type) -> Registration | None:
     """Make the class a node, unless it is one. The result is None if someone else made it one."""
-    with classes.lock:
+    with registry_lock:
         if not (cls in registered or classes.is_foreign(cls)):
             see_through(functools.partial(_register_new, cls))
         return registered.get(cls)
@@ -107,7 +107,7 @@ def meet(owner: Any, name: Any, value: Any) -> int:
     """Deal with an attribute that holds a new class or something suspect, as `split.Meet` says."""
     holds = scanning.scan(value)
     if holds & Holds.UNREGISTERED:
-        with classes.lock:
+        with registry_lock:
             survey = Survey()
             survey.walk_attribute(owner, name, value)
             survey.raise_refusal()
@@ -170,7 +170,7 @@ def _find_order(known: dict[Any, Any], names: Sequence[Any], obj: Any) -> Attrib
 
 def reset_family(cls: type) -> None:
     """Work the rules out afresh for the class and its subclasses, whose options have changed."""
-    with classes.lock:
+    with registry_lock:
         for member in filter(registered.__contains__, introspection.family(cls)):
             registered[member].forget_rules()
             _declare_to_backend(member)
@@ -186,7 +186,7 @@ def add_options(
             _Reduce.install(registration.cls)
         reset_family(registration.cls)
 
-    with classes.lock:
+    with registry_lock:
         is_known = options.items() <= registration.own_options.items()
         if not (is_known and factories.items() <= registration.own_factories.items()):
             see_through(change)
@@ -204,7 +204,7 @@ def _adopt(cls: type, pickled: Mapping[str, Any], is_named: bool = False) -> Non
     A program's own `register_model` outranks the options in a file that it opens. A worker takes
     them all the same, since its parent may have added them after the class was defined.
     """
-    with classes.lock:
+    with registry_lock:
         is_named = is_named or "named" in pickled
         if cls not in registered and (
             is_sapwood_dataclass(cls) or classes.can_register(cls, is_named)
@@ -338,7 +338,7 @@ def layout_for(
     after_rebuild = Reorder(orders, after_rebuild) if orders else after_rebuild
     slots = tuple(introspection.slot_for(cls, name) for name in names)
     identity = (cls, names, roles, shown, slots, after_rebuild)
-    with classes.lock:
+    with registry_lock:
         layout = _layouts.get(identity)
         if layout is None:
             keys = tuple(map(_key, shown))
@@ -353,7 +353,7 @@ def find_order(
     cls: type, reduce_aux: Callable[[Aux], Any], stored: Sequence[Any]
 ) -> AttributeOrder:
     """How to read an instance that stores these names: those of its slots, then its dict's."""
-    with classes.lock:
+    with registry_lock:
         rules = classes.rules_of(cls).for_names(stored)
         position = {name: index for index, name in enumerate(stored)}
         traced_names_at = position.pop(TRACED_NAMES, -1)

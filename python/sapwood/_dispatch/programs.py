@@ -20,7 +20,7 @@ from sapwood._dispatch.arguments import STATIC_OPTIONS, Chooser, Chosen
 from sapwood._dispatch.packed_call import Group, compile_packed, passed_leaves
 from sapwood._dispatch.watched import Watched
 from sapwood._explain import entering
-from sapwood._locks import make_lock
+from sapwood._locks import table_lock
 from sapwood._paths.cursor import argument_cursors
 from sapwood._rules.introspection import is_hashable
 from sapwood._rules.leaves import WEAK_TYPES
@@ -38,9 +38,6 @@ _PACKED_TYPES = frozenset({*WEAK_TYPES, bool, *_NUMPY_TYPES})
 
 _ScalarType = tuple[Any, bool] | None
 _Packing = tuple[Group, ...]
-
-_lock = make_lock()
-"""It guards the edits of every table of plans. No user's code runs under it."""
 
 
 def _kept(table: dict[Any, _Value], key: Any, make: Callable[[], _Value], most: int) -> _Value:
@@ -140,7 +137,7 @@ class Programs:
         return packing, known[packing]
 
     def _keep(self, plan: Plan) -> None:
-        with _lock:
+        with table_lock:
             self._order.append(plan)
             self.plans[plan.key] = (plan, *self.plans.get(plan.key, ()))
             if len(self._order) > _KEPT_PLANS:

@@ -20,7 +20,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from sapwood._locks import make_lock
+from sapwood._locks import table_lock
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
 _DEEDS = {
@@ -49,7 +49,7 @@ class _Thread(threading.local):
     shifts_seeds = False
 
 
-_here, _lock = _Thread(), make_lock()
+_here = _Thread()
 _replaying = 0
 
 
@@ -143,7 +143,7 @@ class _Sealed:
     def __enter__(self) -> None:
         global _replaying
         if not _here.depth:
-            with _lock:
+            with table_lock:
                 if not _replaying:
                     _patch()
                 _replaying += 1
@@ -153,7 +153,7 @@ class _Sealed:
         global _replaying
         _here.depth -= 1
         if not _here.depth:
-            with _lock:
+            with table_lock:
                 _replaying -= 1
                 if not _replaying:
                     _unpatch()

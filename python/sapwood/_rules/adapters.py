@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from sapwood._errors import DeclarationError, type_name
-from sapwood._locks import make_lock
+from sapwood._locks import table_lock
 
 
 class Adapter:
@@ -34,7 +34,6 @@ class Adapter:
         return {}
 
 
-_lock = make_lock()
 _adapters: list[Adapter] = []
 
 
@@ -63,7 +62,7 @@ def register_adapter(adapter: Adapter) -> None:
             f"register_adapter was given a {type_name(adapter)}. "
             "Pass an instance of a subclass of sapwood.adapters.Adapter."
         )
-    with _lock:
+    with table_lock:
         if adapter not in _adapters:  # The built-in ones go last, so that a user's can replace one.
             _adapters[:] = sorted([*_adapters, adapter], key=lambda each: each._awaited_package)
 

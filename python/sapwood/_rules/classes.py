@@ -12,12 +12,12 @@ from typing import Any
 import jax
 
 from sapwood import _compat
-from sapwood._locks import lockless_cached_property
-from sapwood._rules import adapters, introspection, leaves, libraries, roles, transactions
+from sapwood._locks import lockless_cached_property, registry_lock, see_through
+from sapwood._rules import adapters, introspection, leaves, libraries, roles
 from sapwood._rules.findings import Findings
 from sapwood._rules.roles import ClassRules, Factory, Option, Told
 
-lock = transactions.lock
+lock = registry_lock
 
 registered: dict[type, "Registration"] = {}
 opaque_classes: set[type] = set()
@@ -92,7 +92,7 @@ def learn(cls: type, **names: Iterable[Any]) -> None:
             registered[cls].start_afresh(cls)
 
     if findings.lacks(names):
-        transactions.see_through(change)
+        see_through(change)
 
 
 def _registered_bases(cls: type) -> list[Registration]:

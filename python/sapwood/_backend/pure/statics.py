@@ -11,7 +11,7 @@ from typing import Any
 from sapwood._backend import callbacks
 from sapwood._backend.interface import CHILD
 from sapwood._backend.pure.layout import Layout
-from sapwood._locks import make_lock
+from sapwood._locks import table_lock
 from sapwood._rules import cycles, leaves, split, static_keys
 from sapwood._rules.roles import Role
 
@@ -43,7 +43,6 @@ class Aux:
         return self.layout.reduce_aux(self)
 
 
-_lock = make_lock()
 _interned: dict[int, tuple[weakref.ref[Aux], ...]] = {}
 """Every live Aux, weakly and by the hash of its key. The keys would keep users' values alive."""
 
@@ -51,7 +50,7 @@ recent_aux: collections.OrderedDict[Any, Aux] = collections.OrderedDict()
 """Aux data that holds only small atoms, which is safe to keep alive and quick to find."""
 
 
-def _forget(code: int, table: Any = _interned, lock: Any = _lock) -> None:
+def _forget(code: int, table: Any = _interned, lock: Any = table_lock) -> None:
     with lock:  # The defaults are bound early, since the globals may be gone at exit.
         alive = tuple(ref for ref in table.pop(code, ()) if ref() is not None)
         if alive:
@@ -80,7 +79,7 @@ def _find_or_add(key: object, fresh: Aux | None) -> Aux | None:
                 return aux
         if fresh is None:
             return None
-        with _lock:
+        with table_lock:
             if _interned.get(code, ()) is rivals:
                 _interned[code] = (*rivals, weakref.ref(fresh, lambda _: _forget(code)))
                 return fresh
@@ -110,7 +109,7 @@ def remember(key: tuple[Any, ...], aux: Aux) -> Aux:
     """Add to `recent_aux`, unless the key is empty or a text is long."""
     texts = (value for value in aux.values if type(value) in (str, bytes))
     if key and all(len(text) <= _LONGEST_KEPT_TEXT for text in texts):
-        with _lock:
+        with table_lock:
             recent_aux[key] = aux
             if len(recent_aux) > _KEPT_RECENT:
                 recent_aux.popitem(last=False)
