@@ -61,6 +61,7 @@ _MESHES = [
     for name in ("device_context", "abstract_mesh_context_manager")
 ]
 
+_jax_types = _for_registry("core:pytype_aval_mappings")
 _tree_util = _for_registry("tree_util")
 _node_classes = (
     None if hasattr(jax.tree_util, "is_tree_node") else _for_registry("tree_util:_registry")
@@ -131,7 +132,7 @@ with jax.core.eval_context(), _take_current_trace() as _outside_any_trace:
 
 def has_jax_type(cls: type) -> bool:
     """Whether `jax.typeof` knows the class, as it does once `register_hitype` has been told."""
-    return not _core.pytype_aval_mappings.keys().isdisjoint(cls.__mro__)
+    return not _jax_types.keys().isdisjoint(cls.__mro__)
 
 
 def current_trace() -> object | None:

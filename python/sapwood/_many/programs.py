@@ -2,7 +2,7 @@
 
 A `Program` is a list of steps with every constant taken out, including those hidden in a step's
 parameters: the literals of a loop's body, the start of a slice, a callback. Programs with equal
-keys differ only in those constants, so `evaluation` can run one of them on the constants of another.
+keys differ only in those constants, so any of them can be run on the constants of another.
 """
 
 import itertools
