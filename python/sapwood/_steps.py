@@ -50,13 +50,22 @@ def step(name: object) -> Step:
     if isinstance(name, str):
         text = str.__str__(name)
         return Step(text, f".{text}" if text.isidentifier() else f"[{text!r}]")
-    text = repr(name)
+    text = name.text if isinstance(name, Label) else repr(name)
     is_plain = re.fullmatch(_READS_AS_ITSELF, text)
     return Step(Label(text), f"[{text}]" if is_plain else f"[<{text!r}>]")
 
 
+def bare(name: Name) -> str:
+    """The name as text, with no dot, brackets or quotes."""
+    return name.text if isinstance(name, Label) else str(name)
+
+
 def join(steps: Iterable[Step]) -> str:
     return "".join(each.text for each in steps).removeprefix(".")
+
+
+def path(names: Iterable[object]) -> str:
+    return join(map(step, names))
 
 
 def attribute(cls: type, name: object) -> str:

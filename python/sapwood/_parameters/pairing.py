@@ -11,21 +11,21 @@ from sapwood._errors import PathError, StructureError, listing
 from sapwood._parameters.numbering import Match
 from sapwood._paths import patterns
 from sapwood._paths.cursor import Cursor
-from sapwood._steps import Label, Name
+from sapwood._steps import Name, bare
 
 _BREAK = "\0"
 """This starts each step in the text that wildcards are matched against."""
 
 
 def _text(name: Name) -> str:
-    return (name.text if isinstance(name, Label) else str(name)).replace(_BREAK, " ")
+    return bare(name).replace(_BREAK, " ")
 
 
 def _expression(selector: patterns.Selector) -> str:
     if selector is patterns.ANY_STEPS:
         return f"((?:{_BREAK}[^{_BREAK}]*)*?)"
-    if selector.pieces:
-        return _BREAK + f"([^{_BREAK}]*)".join(map(re.escape, selector.pieces))
+    if selector.glob:
+        return _BREAK + f"([^{_BREAK}]*)".join(map(re.escape, selector.glob.split("*")))
     words = ("[0-9]+" if type(n) is int and n < 0 else "(?!)" for n in selector.names)
     return f"{_BREAK}(?:{'|'.join([*words, *(re.escape(_text(n)) for n in selector.names)])})"
 

@@ -1,9 +1,10 @@
 """Paths that go on into a leaf, such as `weights[2]`, `image[0, 1]` and `z.real`.
 
-`Parameters` names each number of an array in this way. `search` finds what such a pattern means,
-for `Parameters`, `get` and `update` alike, and an `Element` reads or replaces those numbers.
+`Parameters` names each number of an array in this way, and `read_ending` reads such a name.
+`search` finds what a pattern means by it, and an `Element` reads or replaces those numbers.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,7 @@ from sapwood._paths.patterns import Selector
 from sapwood._rules import meanings
 from sapwood._rules.leaves import is_numeric, is_plain_data
 from sapwood._rules.wording import show
-from sapwood._steps import Label
+from sapwood._steps import Name, bare
 
 HALVES = ("real", "imag")
 _WIDENING = (np.integer, np.floating, np.complexfloating)
@@ -36,9 +37,7 @@ class Element(NamedTuple):
 
     @property
     def path(self) -> str:
-        words = ", ".join("*" if isinstance(n, slice) else str(n) for n in self.key)
-        ending = f"[{words}]" * bool(words) + f".{self.half}" * bool(self.half)
-        return (self.cursor.path + ending).removeprefix(".")
+        return name_of(self.cursor.path, self.key, self.half)
 
     @property
     def value(self) -> Any:
@@ -94,6 +93,13 @@ class Element(NamedTuple):
         return value
 
 
+def name_of(path: str, key: Sequence[Any], half: str | None = None) -> str:
+    """The name of some numbers of the leaf at `path`."""
+    if len(key):
+        path += f"[{', '.join('*' if isinstance(n, slice) else str(n) for n in key)}]"
+    return f"{path}.{half}".removeprefix(".") if half else path
+
+
 def _rank(value: Any) -> int:
     dtype = getattr(value, "dtype", type(value))
     return max((n for n, kind in enumerate(_WIDENING) if jnp.issubdtype(dtype, kind)), default=-1)
@@ -109,26 +115,27 @@ def _require_in_range(value: Any, dtype: Any) -> None:
         raise OverflowError(f"{dtype} holds {limits.min} to {limits.max}")
 
 
-def _read_ending(selectors: tuple[Selector, ...]) -> tuple[_Key, str | None] | None:
-    """The index and the half that the last steps of a pattern spell, if they spell any."""
-    half = next((name for name in HALVES if selectors[-1].names == (name,)), None)
-    words = []
-    for selector in selectors[:-1] if half else selectors:
-        name = "*" if selector == patterns.ANY_STEP else next(iter(selector.names), "?")
-        words += (name.text if isinstance(name, Label) else str(name)).split(",")
+def read_ending(names: Sequence[Name]) -> tuple[_Key, str | None] | None:
+    """The index and the half that the last steps of a path spell, if they spell any."""
+    half = next((each for each in HALVES if each in names), None)
+    words = [word.strip() for name in names if name != half for word in bare(name).split(",")]
     try:
-        return tuple(slice(None) if word.strip() == "*" else int(word) for word in words), half
+        key = tuple(slice(None) if word == "*" else int(word) for word in words)
     except ValueError:
         return None
+    return (key, half) if names.count(half) < 2 else None
+
+
+def is_within(key: _Key, shape: tuple[int, ...]) -> bool:
+    pairs = zip(key, shape, strict=False)
+    return len(key) <= len(shape) and all(isinstance(n, slice) or -s <= n < s for n, s in pairs)
 
 
 def _fits(cursor: Cursor, key: _Key, half: str | None) -> bool:
     value = cursor.value
     if cursor.is_static or not is_plain_data(value) or (half and not np.iscomplexobj(value)):
         return False
-    shape = np.shape(value)
-    pairs = zip(key, shape, strict=False)
-    return len(key) <= len(shape) and all(isinstance(n, slice) or -s <= n < s for n, s in pairs)
+    return is_within(key, np.shape(value))
 
 
 def search(root: Cursor, selectors: tuple[Selector, ...]) -> tuple[list[Cursor], list[Element]]:
@@ -138,8 +145,9 @@ def search(root: Cursor, selectors: tuple[Selector, ...]) -> tuple[list[Cursor],
     array only if they would otherwise match nothing.
     """
     places, elements = patterns.search(root, selectors), []
+    names = [each.names[0] if each.names else each.glob for each in selectors]
     for count in reversed(range(len(selectors))):
-        if (ending := _read_ending(selectors[count:])) is None:
+        if (ending := read_ending(names[count:])) is None:
             break
         if not places or any(selector.names for selector in selectors[count:]):
             way = selectors[:count]

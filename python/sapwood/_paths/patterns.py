@@ -1,12 +1,14 @@
 """The path language: reads a pattern such as `lens.**.sigma`, and finds what it means in a tree.
 
-`parse` turns the text into selectors, one for each step. `search` runs them over cursors, in time
-linear in the tree. `find` is `search` for callers who want an error, with hints, if nothing
-matches.
+`parse` turns the text into selectors, one for each step. `matches` runs them over cursors, in time
+linear in the tree, and `search` lists what it finds. `find` is `search` for callers who want an
+error, with hints, if nothing matches.
 """
 
 import ast
 import difflib
+import fnmatch
+import itertools
 import re
 import warnings
 from collections.abc import Iterable, Iterator
@@ -17,23 +19,23 @@ from sapwood._paths.cursor import Cursor
 from sapwood._replay import recipes
 from sapwood._rules import classes
 from sapwood._rules.leaves import is_array
-from sapwood._steps import BARE, QUOTED, Label, Name
+from sapwood._steps import BARE, QUOTED, Label, Name, bare
 
 _WORD = re.compile(r"""[^.\[\]'"]+""")
 _BRACKETS = re.compile(rf"\[({BARE})\]")
 _STRING = re.compile(QUOTED)
 _INDEX = re.compile(r"-?[0-9]{1,4000}|<flat index ([0-9]{1,18})>")
-_MOST_PATHS_COMPARED = 2000
+MOST_PATHS_COMPARED = 2000
 
 
 class Selector(NamedTuple):
     """One step of a pattern."""
 
     names: tuple[Name, ...] = ()  # A literal step may mean any of these. The likeliest is first.
-    pieces: tuple[str, ...] = ()  # A glob has these pieces between its stars.
+    glob: str = ""  # Only its stars are wild.
 
 
-ANY_STEP = Selector(pieces=("", ""))
+ANY_STEP = Selector(glob="*")
 ANY_STEPS = Selector()
 
 
@@ -91,63 +93,69 @@ def parse(pattern: object) -> tuple[Selector, ...]:
             if "**" in word and word != "**":
                 raise malformed("** must be a whole step, as in 'lens.**.sigma'")
             if "*" in word:
-                selectors.append(
-                    ANY_STEPS if word == "**" else Selector(pieces=tuple(word.split("*")))
-                )
+                selectors.append(ANY_STEPS if word == "**" else Selector(glob=word))
             else:
                 selectors.append(_literal(word, in_brackets=False))
         position = match.end()
     return tuple(selectors)
 
 
-def _glob_matches(pieces: tuple[str, ...], name: Name) -> bool:
-    text = name.text if isinstance(name, Label) else str(name)
-    first, *middle, last = pieces
-    position = len(first) if text.startswith(first) else -1
-    for piece in middle:
-        if position >= 0 and (position := text.find(piece, position)) >= 0:
-            position += len(piece)
-    return 0 <= position <= len(text) - len(last) and text.endswith(last)
+def named(cursor: Cursor, names: Iterable[Name]) -> Cursor | None:
+    """What the cursor has under the first of these names that it has."""
+    for name in names:
+        if type(name) is int and name < 0 and isinstance(cursor.value, tuple | list):
+            name += len(cursor.value)
+        if inner := cursor.named(name):
+            return inner
+    return None
 
 
 def _selected(cursor: Cursor, selector: Selector) -> Iterable[Cursor]:
     """The places that one step leads to. Bare wildcards pass over static attributes."""
-    if selector is ANY_STEPS:
+    if selector.names:
+        inner = named(cursor, selector.names)
+        return (inner,) if inner else ()
+    if selector is ANY_STEPS or (selector == ANY_STEP and not cursor.is_static):
         return cursor.children
-    if selector == ANY_STEP:
-        return (cursor.inner or ()) if cursor.is_static else cursor.children
-    if selector.pieces:
-        return [
-            each for each in cursor.inner or () if _glob_matches(selector.pieces, each.step.name)
-        ]
-    for name in selector.names:
-        if type(name) is int and name < 0 and isinstance(cursor.value, tuple | list):
-            name += len(cursor.value)
-        if inner := cursor.named(name):
-            return (inner,)
-    return ()
+    glob = selector.glob.replace("?", "[?]")  # `parse` lets no bracket into a glob.
+    return [each for each in cursor.inner or () if fnmatch.fnmatchcase(bare(each.step.name), glob)]
 
 
-def search(root: Cursor, selectors: tuple[Selector, ...]) -> list[Cursor]:
-    """The outermost places that match, in leaf order. Each place is visited once."""
-    matches, pending = [], [(root, {0})]
+def matches(
+    root: Cursor, selectors: tuple[Selector, ...], *, nested: bool = False
+) -> Iterator[tuple[Cursor, tuple[int, ...]]]:
+    """Each place that matches, in leaf order, with the depth at which each selector ended.
+
+    Only with `nested` does the search go on below a match. Each place is visited once, with all
+    of its states: a state is the number of selectors that have been used up.
+    """
+    pending: list[tuple[Cursor, dict[int, tuple[int, ...]]]] = [(root, {0: ()})]
     while pending:
         cursor, states = pending.pop()
         for state in sorted(states):
             while state < len(selectors) and selectors[state] is ANY_STEPS:
-                states.add(state := state + 1)
+                states.setdefault(state + 1, (*states[state], cursor.depth))
+                state += 1
         if len(selectors) in states:
-            matches.append(cursor)
-            continue
-        reached: dict[Cursor, set[int]] = {}
-        for state in states:
-            for below in _selected(cursor, selectors[state]):
-                reached.setdefault(below, set()).add(state + (selectors[state] is not ANY_STEPS))
+            yield cursor, states.pop(len(selectors))
+            if not nested:
+                continue
+        reached: dict[Cursor, dict[int, tuple[int, ...]]] = {}
+        for state, ends in states.items():
+            selector = selectors[state]
+            if selector is not ANY_STEPS:
+                state, ends = state + 1, (*ends, cursor.depth + 1)
+            for below in _selected(cursor, selector):
+                reached.setdefault(below, {})[state] = ends
         order = (
             [p for p in cursor.inner or () if p in reached] if len(reached) > 1 else list(reached)
         )
         pending += [(below, reached[below]) for below in reversed(order)]
-    return matches
+
+
+def search(root: Cursor, selectors: tuple[Selector, ...]) -> list[Cursor]:
+    """The outermost places that match, in leaf order."""
+    return [cursor for cursor, _ in matches(root, selectors)]
 
 
 def has_wildcard(selectors: tuple[Selector, ...]) -> bool:
@@ -199,11 +207,8 @@ def no_match(root: Cursor, pattern: object) -> PathError:
         )
     skipped = len(root.path)
     walks = (cursor for start in (*nearest, root) for cursor in start.walk())
-    known = [
-        cursor.path[skipped:].removeprefix(".")
-        for cursor, _ in zip(walks, range(_MOST_PATHS_COMPARED), strict=False)
-    ]
-    known = list(dict.fromkeys(filter(None, known)))
+    paths = (each.path[skipped:] for each in itertools.islice(walks, MOST_PATHS_COMPARED))
+    known = list(dict.fromkeys(path.removeprefix(".") for path in paths if path))
     text = str(pattern).strip()
     last = text.rpartition(".")[2]
     close = [path for path in known if path.endswith(f".{last}")][:3]
@@ -223,19 +228,18 @@ def no_match(root: Cursor, pattern: object) -> PathError:
 
 def find(root: Cursor, pattern: object) -> list[Cursor]:
     """As `search`, but it is an error if nothing matches."""
-    matches = search(root, parse(pattern))
-    if not matches:
-        raise no_match(root, pattern)
-    return matches
+    if found := search(root, parse(pattern)):
+        return found
+    raise no_match(root, pattern)
 
 
 def find_traced(root: Cursor, pattern: object) -> list[Cursor]:
     """As `find`, for callers that have no use for static values."""
-    matches = find(root, pattern)
-    traced = [cursor for cursor in matches if not cursor.is_static or cursor.value is None]
+    found = find(root, pattern)
+    traced = [cursor for cursor in found if not cursor.is_static or cursor.value is None]
     if not traced:
         raise PathError(
-            f"{pattern!r} matches only static values: {listing(each.path for each in matches)}. "
+            f"{pattern!r} matches only static values: {listing(each.path for each in found)}. "
             "To trace one, give it a float, name it in register_model(dynamic=...), "
             "or do not declare the field static."
         )
