@@ -82,6 +82,9 @@ _new_equation: Any = None if _interned_context else _for_recording("core:new_jax
 
 Tracer = jax.core.Tracer
 
+MISREADS_BYTE_ORDER = jax.__version_info__ < (0, 12, 2)
+"""Once compiled, `jax.jit` then takes a big-endian array for a native one. 0.10.2 still does."""
+
 ARRAY_TYPES: tuple[type, ...] = (jax.Array, Tracer, np.ndarray)
 """These are the arrays. Array references joined JAX after 0.6.2."""
 REF_TYPES: Any = (jax.Ref,) if isinstance(getattr(jax, "Ref", None), type) else ()

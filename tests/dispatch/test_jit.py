@@ -24,7 +24,7 @@ from support import (
 )
 
 import sapwood as sw
-from sapwood._dispatch import programs
+from sapwood._dispatch import jit
 
 pytestmark = pytest.mark.device
 Point = collections.namedtuple("Point", "x y")
@@ -218,7 +218,7 @@ def test_errors_name_the_path():
 
 
 def test_caches_are_bounded_and_keep_no_model_alive(monkeypatch):
-    monkeypatch.setattr(programs, "_KEPT_PLANS", 3)
+    monkeypatch.setattr(jit, "_KEPT_PLANS", 3)
     fn, models = sw.jit(lambda bag: bag.a), [Bag(a=1.0, b=2.0, x=arr(1), n=n) for n in range(6)]
     assert [fn(model) for model in models * 2] == [1] * 12
     assert sum(map(len, fn._programs.plans.values())) == 3

@@ -5,10 +5,14 @@ Everything that makes many leaves from one array (`unravel`, `unpack`, `jit`, `u
 both. XLA compiles a program slowly if it has many inputs or outputs, so no operation here has more
 than a few. And under a transform, rows that are split only to be joined again need not reach XLA at
 all: `split` remembers where each row came from, and `join` reads it from there.
+
+A *cutter* makes leaves of several shapes from one flat buffer. It first gathers the leaves of one
+shape and type into a block, and then splits that.
 """
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +23,7 @@ import numpy as np
 from sapwood import _compat
 from sapwood._by_id import forget_with
 from sapwood._rules.leaves import WEAK_TYPES
+from sapwood._declare.codec import Piece
 
 WIDEST = 32
 """The most inputs that one operation gets, and under a trace the most outputs."""
@@ -30,6 +35,9 @@ _BRANCHES = 8
 """The scalars that `_stack_of_rows` joins in one step. From 4 to 16 compile about as soon."""
 
 _PYTHON_ZERO = {"f": 0.0, "i": 0, "c": 0j}
+
+Cutter = Callable[[Any], list[Any]]
+"""From a buffer to leaves. The buffer's leading axes, as `vmap` leaves them, go to every leaf."""
 
 
 class _Origin(NamedTuple):
@@ -59,6 +67,15 @@ class Segment(NamedTuple):
 
     positions: Sequence[int]
     block: Any
+
+
+def is_byte_swapped(value: object) -> bool:
+    """Whether this is a NumPy array in a byte order that JAX cannot read, as FITS files give."""
+    return isinstance(value, np.ndarray) and not value.dtype.isnative
+
+
+def in_native_order(value: Any) -> Any:
+    return value.astype(value.dtype.newbyteorder("=")) if is_byte_swapped(value) else value
 
 
 def weaken(array: Any) -> Any:
@@ -275,3 +292,55 @@ def join(column: Sequence[Any], after_stacking: Callable[[Any], Any] = lambda bl
         stacked = _stack_of_rows(values) if in_levels else _in_chunks(_stack, values)
         segments.append(Segment(separate, after_stacking(stacked)))
     return merge(segments)
+
+
+def compact(positions: Any) -> Any:
+    """A slice where one will do: it is far cheaper than a gather, to run and to compile."""
+    indices = np.asarray(positions, np.intp)
+    first = int(indices[0]) if indices.size else 0
+    is_run = np.array_equal(indices, np.arange(first, first + indices.size))
+    return slice(first, first + indices.size) if is_run else indices
+
+
+def block_from(buffer: Any, positions: Any, count: int, shape: tuple[int, ...]) -> Any:
+    """A block with a row for each of `count` leaves, from these positions along the last axis."""
+    batch = buffer.shape[:-1]
+    numbers = buffer[..., _compat.fresh_view(positions)]
+    return jnp.moveaxis(numbers.reshape(*batch, count, *shape), len(batch), 0)
+
+
+def cutter_of_blocks(make_blocks: Callable[[Any], list[Any]], order: Sequence[int]) -> Cutter:
+    """A cutter that numbers the rows of all the blocks, and gives those that `order` lists."""
+    blocks_of = jax.jit(make_blocks, inline=True)
+
+    def cut(buffer: Any) -> list[Any]:
+        made = [row for block in blocks_of(buffer) for row in split(block)]
+        return [made[index] for index in order]
+
+    if len(order) > WIDEST:
+        return cut
+    # A few leaves are quickest as one program. Tracers go around it, since a `jit` hands back new
+    # tracers, of which the origin is not known.
+    cut_at_once = jax.jit(cut, inline=True)
+    return lambda buffer: (cut if isinstance(buffer, _compat.Tracer) else cut_at_once)(buffer)
+
+
+@functools.lru_cache(maxsize=256)
+def cutter_for(pieces: tuple[Piece, ...]) -> Cutter:
+    """A cutter for buffers that hold these pieces end to end."""
+    starts = np.cumsum([0, *(math.prod(piece.shape) for piece in pieces)])
+    members: dict[Piece, list[int]] = {}
+    for index, piece in enumerate(pieces):
+        members.setdefault(piece, []).append(index)
+
+    def make_blocks(buffer: Any) -> list[Any]:
+        strong = jax.lax.convert_element_type(buffer, buffer.dtype)
+        blocks = []
+        for piece, indices in members.items():
+            positions = np.add.outer(starts[indices], np.arange(math.prod(piece.shape)))
+            block = block_from(strong, compact(positions.ravel()), len(indices), piece.shape)
+            blocks.append(weaken(block) if piece.weak else block)
+        return blocks
+
+    grouped = [index for indices in members.values() for index in indices]
+    return cutter_of_blocks(make_blocks, np.argsort(grouped).tolist())

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sapwood import _compat
-from sapwood._batching.buffers import cutter_for
+from sapwood._batching.rows import cutter_for
 from sapwood._declare.codec import Entry, Packing, packing_for
 from sapwood._declare.dataclass import dataclass, field
 from sapwood._errors import StructureError

@@ -14,7 +14,7 @@ import numpy as np
 
 from sapwood import _compat
 from sapwood._backend import Buffer, plan_for
-from sapwood._batching.buffers import compact
+from sapwood._batching.rows import compact
 from sapwood._errors import LeafError, StructureError
 from sapwood._explain.diff import leaves_by_name, structural_summary
 from sapwood._parameters import vetting

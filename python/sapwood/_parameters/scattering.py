@@ -14,7 +14,7 @@ import numpy as np
 
 from sapwood import _compat
 from sapwood._batching import rows
-from sapwood._batching.buffers import block_from, compact, cutter_of_blocks
+from sapwood._batching.rows import block_from, compact, cutter_of_blocks
 from sapwood._parameters.choices import Choices
 from sapwood._parameters.numbering import Indices, LeafType, can_be_donated, require_not_donated
 from sapwood._rules import meanings

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sapwood._batching.buffers import compact
+from sapwood._batching.rows import compact
 from sapwood._errors import OptionError, warn
 from sapwood._parameters.bounds import Bounds, in_words, is_outside
 from sapwood._parameters.choices import Choices
