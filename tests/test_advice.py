@@ -22,11 +22,10 @@ def test_the_fixes_for_a_string_and_a_function_in_a_traced_container():
 
 def test_the_fix_for_a_big_endian_array():
     array = np.arange(3, dtype=">f4")
-    with raises(sw.LeafError, "image", 'array.astype(array.dtype.newbyteorder("="))'):
-        sw.jit(lambda m: m.image.sum())(Bag(image=array))
-    assert (
-        sw.jit(lambda m: m.image.sum())(Bag(image=array.astype(array.dtype.newbyteorder("=")))) == 3
-    )
+    with raises(sw.CheckError, "image", 'array.astype(array.dtype.newbyteorder("="))'):
+        sw.check(Bag(image=array))
+    native = array.astype(array.dtype.newbyteorder("="))
+    assert jax.jit(lambda m: m.image.sum())(Bag(image=native)) == 3
 
 
 def test_the_fixes_for_a_back_reference():

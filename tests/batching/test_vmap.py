@@ -110,5 +110,7 @@ def test_errors_are_short_and_name_the_argument(in_axes, model, error, words):
 def test_output_errors_and_the_functions_own():
     with raises(sw.StructureError, "result.b", "out_axes"):
         sw.vmap(lambda x: Pair(x, x), out_axes={"a": 0})(XS)
+    with raises(sw.StructureError, "result[1] varies", "out_axes"):
+        jax.vmap(lambda y: sw.vmap(lambda x: (y, x, 1.0), out_axes=None)(XS))(XS)
     with pytest.raises(ValueError, match="invalid literal"):
         sw.vmap(lambda x: int("mine"))(XS)

@@ -135,9 +135,16 @@ class _Axes:
 
 
 def _is_one_axis(spec: object) -> bool:
-    return spec is None or not (
+    return not (
         _compat.is_node(spec) or isinstance(spec, str | float | bool | Mapping | np.integer)
     )
+
+
+def _is_batched(value: object) -> bool:
+    """Whether the value varies along the axis of the `vmap` that is running."""
+    if not isinstance(value, _compat.Tracer) or getattr(value, "batch_dim", None) is None:
+        return False
+    return _compat.trace_of(value) is _compat.current_trace()
 
 
 def vmap(
@@ -153,9 +160,8 @@ def vmap(
         >>> sw.vmap(lambda line: line["flux"] / line["width"], {"flux": 0})(lines).tolist()
         [0.5, 1.5]
     """
-    jax.vmap(
-        fn, 0, 0, *more, **options
-    )  # This refuses a wrong option now, and not at the first call.
+    # This refuses a wrong option at once, and not at the first call.
+    jax.vmap(fn, 0, 0, *more, **options)
     axis_size = more[1] if len(more) > 1 else options.get("axis_size")
     as_given = _is_one_axis(out_axes)
 
@@ -169,30 +175,34 @@ def vmap(
         entering.refuse_meanings(leaf for leaf, axis in inputs.of.items() if axis is not None)
         # The result's structure is known only once `fn` has run, which is when JAX reads this.
         late_out_axes: list[Any] = []
-        stage = "inputs"
+        lacking_an_axis: list[str] = []
+        has_begun = False
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            nonlocal stage
-            stage = "function"
+            nonlocal has_begun
+            has_begun = True
             result = fn(*args, **kwargs)
-            if not as_given:
-                outputs, root = _Axes("out_axes"), Cursor(result, Step("result", "result"))
-                outputs.apply(out_axes, root)
-                late_out_axes.append(outputs.prefix(root))
-            stage = "outputs"
-            return result if as_given else [result]
+            if as_given:
+                return result
+            outputs, root = _Axes("out_axes"), Cursor(result, Step("result", "result"))
+            outputs.apply(out_axes, root)
+            late_out_axes.append(outputs.prefix(root))
+            unmapped = (leaf for leaf in root.leaves() if outputs.of.get(leaf) is None)
+            lacking_an_axis.extend(leaf.label for leaf in unmapped if _is_batched(leaf.value))
+            return [result]
 
         prefixes = tuple(map(inputs.prefix, positional))
         spec = out_axes if as_given else late_out_axes
         try:
             result = jax.vmap(run, prefixes, spec, *more, **options)(*args, **kwargs)
-        except (TypeError, ValueError) as error:
-            if stage == "inputs":
+        except (TypeError, ValueError):
+            if not has_begun:
                 inputs.check_sizes(axis_size)
-            if stage == "outputs" and str(error).startswith("at vmap out_axes"):
-                opening = "at vmap out_axes" + ("" if as_given else "[0]")
-                text = str(error).replace(opening, "At result", 1)
-                raise StructureError(f"{text}. Give it an axis in out_axes.") from None
+            if lacking_an_axis:
+                raise StructureError(
+                    f"{listing(lacking_an_axis)} varies along the mapped axis, but has the axis "
+                    "None. Give it an axis in out_axes."
+                ) from None
             raise
         return result if as_given else result[0]
 

@@ -19,6 +19,7 @@ import numpy as np
 from sapwood import _compat
 from sapwood._backend import Buffer, Plan, agrees_with_jax, core
 from sapwood._batching import rows
+from sapwood._declare.codec import Piece
 from sapwood._dispatch import tracing
 from sapwood._dispatch.tracing import Chosen, Group, LeaveToJax, Watched
 from sapwood._errors import LeafError, SapwoodError
@@ -27,7 +28,6 @@ from sapwood._paths.cursor import argument_cursors
 from sapwood._rules import introspection, wording
 from sapwood._rules.leaves import WEAK_TYPES
 from sapwood._stored import stable
-from sapwood._declare.codec import Piece
 
 _Args = ParamSpec("_Args")
 _Rest = ParamSpec("_Rest")
@@ -275,37 +275,40 @@ class Jitted(core.Caller, Generic[_Args, _Result]):  # type: ignore[misc,name-de
         if not isinstance(error, LeaveToJax | TypeError | ValueError):
             return NotImplemented
         with _without_context():
-            if converted := self._in_native_order(args, kwargs):
-                return self(*converted[0], **converted[1])
+            if problem := self._leaf_problem(args, kwargs):
+                if converted := self._in_native_order(args, kwargs):
+                    return self(*converted[0], **converted[1])
+                raise LeafError(problem)
             if isinstance(error, LeaveToJax):
                 result = self._programs.plain(*args, **kwargs)
                 self._programs.leave_to_jax(self._chosen(args, kwargs).blanked(args, kwargs))
                 return result
-            self._refuse_bad_leaves(args, kwargs)
-            # JAX may have refused the call in terms of its buffers. If so, this names the user's
-            # own arguments. Unlike a second call, it cannot repeat an effect.
-            self._programs.plain.lower(*args, **kwargs)
+            # JAX may have refused the call in terms of its buffers. Lowering then refuses it in
+            # terms of the user's arguments, and unlike a second call cannot repeat an effect.
+            try:
+                self._programs.plain.lower(*args, **kwargs)
+            except Exception as refusal:
+                if type(refusal) is type(error):
+                    raise
         return NotImplemented
 
-    def _in_native_order(self, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        """The arguments with their big-endian arrays converted, or None if they have none."""
-        chosen = self._chosen(args, kwargs)
-        leaves, treedef = _compat.flatten(chosen.blanked(args, kwargs))
-        if not any(map(rows.is_byte_swapped, leaves)):
-            return None
-        try:
-            tree = tracing.rebuild_unchanged(treedef, list(map(rows.in_native_order, leaves)))
-        except LeaveToJax:
-            self._refuse_bad_leaves(args, kwargs)
-            raise
-        return chosen.with_statics(tree[0], tree[1], chosen.statics(args, kwargs))
-
-    def _refuse_bad_leaves(self, args: Any, kwargs: Any) -> None:
+    def _leaf_problem(self, args: Any, kwargs: Any) -> str | None:
         for cursor in argument_cursors(self._fn, *self._chosen(args, kwargs).blanked(args, kwargs)):
             for leaf in cursor.leaves():
                 if problem := wording.leaf_problem(leaf.value, leaf.holder):
                     name = tracing.name_in_messages(self._fn)
-                    raise LeafError(f"Cannot pass {leaf.path} to {name}: {problem}") from None
+                    return f"Cannot pass {leaf.path} to {name}: {problem}"
+        return None
+
+    def _in_native_order(self, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        """The arguments with their big-endian arrays converted, if they have any and can be."""
+        chosen = self._chosen(args, kwargs)
+        leaves, treedef = _compat.flatten(chosen.blanked(args, kwargs))
+        if any(map(rows.is_byte_swapped, leaves)):
+            with contextlib.suppress(LeaveToJax):
+                tree = tracing.rebuild_unchanged(treedef, list(map(rows.in_native_order, leaves)))
+                return chosen.with_statics(tree[0], tree[1], chosen.statics(args, kwargs))
+        return None
 
     @overload
     def __get__(self, obj: None, owner: type | None = None) -> Self: ...

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sapwood import _compat
-from sapwood._batching.rows import cutter_for
+from sapwood._batching import rows
 from sapwood._declare.codec import Entry, Packing, packing_for
 from sapwood._declare.dataclass import dataclass, field
 from sapwood._errors import StructureError
@@ -72,7 +72,7 @@ class Packed(Generic[_Tree]):
             if buffer.dtype == jax.dtypes.float0:  # This is the gradient of ints.
                 cut = [np.zeros(buffer.shape[:-1] + piece.shape, buffer.dtype) for piece in pieces]
             else:
-                cut = cutter_for(pieces)(buffer)
+                cut = rows.cutter_for(pieces)(buffer)
             leaves.update(zip(indices, cut, strict=True))
         tree: _Tree = self.packing.treedef.unflatten([leaves[i] for i in range(len(leaves))])
         return tree
@@ -128,7 +128,7 @@ def pack(tree: _Tree) -> Packed[_Tree]:
     """
     cursors, treedef = leaves_and_treedef(tree)
     entering.refuse_meanings(cursors)
-    leaves = [cursor.value for cursor in cursors]
+    leaves = [rows.in_native_order(cursor.value) for cursor in cursors]
     packing = packing_for(treedef, tuple(map(_Sorter().entry, leaves)))
     buffers = {
         name: _buffer([leaves[index] for index in indices], jnp.dtype(name))

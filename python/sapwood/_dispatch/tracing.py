@@ -18,10 +18,10 @@ import numpy as np
 
 from sapwood import _compat
 from sapwood._batching import rows
+from sapwood._declare.codec import Piece
 from sapwood._explain import entering
 from sapwood._paths.cursor import argument_cursors
 from sapwood._rules.leaves import has_inexact_dtype
-from sapwood._declare.codec import Piece
 
 STATIC_OPTIONS = ("static_argnums", "static_argnames")
 ARGUMENT_OPTIONS = (*STATIC_OPTIONS, "donate_argnums", "donate_argnames")
