@@ -118,3 +118,23 @@ def test_a_proven_instance_is_flattened_without_a_replay():
     called = files_called(lambda: leaves(model))
     assert not [each for each in called if "_replay" in each or each == "<string>"]
     assert sw.backend == "python" or not [each for each in called if "/sapwood/" in each]
+
+
+@pytest.mark.parametrize("number", [float, np.float32, np.int64])
+@pytest.mark.parametrize("derived", ["2.0 * x", "np.array([2.0 * x, 1.0])"])
+def test_many_instances_take_one_replay_each_and_an_edited_one_is_refused(number, derived):
+    runs = []
+    cls = class_with("x", f"self.x, self.y = x, {derived}\nruns.append(x)", runs=runs)
+    sw.register_model(cls(0.5))
+    parts = sw.register_model([cls(number(n)) for n in range(1000, 1040)])
+    assert runs.count(1031) == 2
+    parts[31].y = parts[30].y
+    for flatten in (sw.register_model, jax.tree.leaves):
+        with raises(sw.DeclarationError, "Model.y"):
+            flatten(parts)
+
+
+def test_like_instances_that_keep_an_optional_argument_derive_from_their_own():
+    cls = class_with("r, h=None", "self.r, self.h = r, h or r / 10\nself.w = 2 * self.h")
+    parts = sw.register_model([cls(10.0), cls(10.0, 3.0), cls(20.0), cls(20.0, 5.0)])
+    assert [part.w for part in jax.tree.map(lambda x: 2 * x, parts)] == [4, 12, 8, 20]

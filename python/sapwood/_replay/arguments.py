@@ -14,13 +14,10 @@ import jax
 import numpy as np
 
 from sapwood._replay import running, sandbox
-from sapwood._replay.comparing import ABSENT, Comparison
-from sapwood._replay.running import Run
+from sapwood._replay.comparing import ABSENT, Comparison, is_stored_as_given
+from sapwood._replay.running import NEAR, Run, try_run
 from sapwood._rules import classes, contents, introspection, leaves
 from sapwood._rules.constructors import KEYWORDS, constructor_of
-
-NEAR = 0.07
-"""A number is moved by up to this share of itself, so that it is likely to stay valid."""
 
 _MOST_GUESSES = 300
 _LONGEST_SPLIT = 8
@@ -52,7 +49,7 @@ def _inside(value: Any, any_size: bool = False) -> Mapping[Any, Any]:
     return introspection.stored_attributes(value) if classes.is_part(value) else {}
 
 
-def with_slot(values: Mapping[str, Any], slot: Slot, value: Any) -> dict[str, Any]:
+def _with_slot(values: Mapping[str, Any], slot: Slot, value: Any) -> dict[str, Any]:
     if slot.item is not None:
         items = list(values[slot.parameter])
         items[slot.item] = value
@@ -60,16 +57,11 @@ def with_slot(values: Mapping[str, Any], slot: Slot, value: Any) -> dict[str, An
     return {**values, slot.parameter: value}
 
 
-class Arguments:
-    """How to call the constructor for an instance.
+class Arguments(NamedTuple):
+    """How to call the constructor for an instance."""
 
-    Attributes:
-        homes: Where each stored argument is.
-        made_up: A value for each required argument that is not stored.
-    """
-
-    def __init__(self, homes: dict[Slot, Home], made_up: dict[str, Any]) -> None:
-        self.homes, self.made_up = homes, made_up
+    homes: dict[Slot, Home]  # This says where each stored argument is.
+    made_up: dict[str, Any]  # This has a value for each required argument that is not stored.
 
     @property
     def attributes(self) -> list[Any]:
@@ -83,7 +75,7 @@ class Arguments:
             if slot.item is None:
                 values[slot.parameter] = value
             else:
-                values = with_slot(values, slot, value)
+                values = _with_slot(values, slot, value)
         return values
 
 
@@ -101,19 +93,6 @@ def default_of(cls: type, slot: Slot) -> Any:
     constructor = constructor_of(cls)
     parameter = (constructor.inherited | constructor.parameters).get(slot.parameter)
     return ABSENT if not parameter or parameter.default is Parameter.empty else parameter.default
-
-
-def try_run(cls: type, values: Mapping[str, Any], is_far_fetched: bool = False) -> Run:
-    with sandbox.KeptRandomState() as state:
-        outcome = running.run(cls, values, is_far_fetched=is_far_fetched)
-    classes.findings_of(cls).draws |= state.was_used
-    return outcome
-
-
-def is_stored_as_given(given: Any, made: Any) -> bool:
-    """A conversion that changes no number, such as `float` or `np.asarray`, does not count."""
-    is_one_bool = isinstance(given, bool) != isinstance(made, bool) and leaves.is_scalar(made)
-    return not is_one_bool and Comparison(digits=0.9).agrees(given, made)
 
 
 def _made_up_values(parameter: Parameter, position: int, unclaimed: list[Any]) -> list[Any]:
@@ -177,8 +156,16 @@ class Search:
         return value if slot.item is None else value[slot.item]
 
     def run_with(self, slot: Slot, value: Any, is_far_fetched: bool = False) -> Run:
-        values = self.values | {slot.parameter: self.value_of(Slot(slot.parameter))}
-        return try_run(self.cls, with_slot(values, slot, value), is_far_fetched)
+        return try_run(self.cls, _with_slot(self._values_for(slot), slot, value), is_far_fetched)
+
+    def run_with_others_moved(self, slot: Slot, value: Any) -> Run:
+        """As `run_with`, while the stored arguments are a little different too."""
+        values = self._values_for(slot) | self.arguments.values(running.moved(dict(self.kept)))
+        return try_run(self.cls, _with_slot(values, slot, value))
+
+    def _values_for(self, slot: Slot) -> dict[str, Any]:
+        """The values, with the slot's parameter spelt out even if it takes its default."""
+        return self.values | {slot.parameter: self.value_of(Slot(slot.parameter))}
 
     def _unclaimed(self) -> list[Any]:
         taken = {home.attribute for home in self.homes.values() if home.key is ABSENT}
@@ -191,9 +178,8 @@ class Search:
         choices = [named, *({s: h for s, h in named.items() if s != out} for out in named)]
         choices += [{s: h for s, h in named.items() if s.parameter in required}, {}]
         first, budget = None, _MOST_GUESSES
-        for homes, needed in itertools.product(
-            choices, ([n for n in required if n in own], required)
-        ):
+        own_required = [name for name in required if name in own]
+        for homes, needed in itertools.product(choices, (own_required, required)):
             unknown = [name for name in needed if Slot(name) not in homes]
             self.arguments = Arguments(dict(homes), {})
             share = _MOST_GUESSES // 2 if homes is named else _MOST_GUESSES // 20
@@ -210,19 +196,14 @@ class Search:
 
     def _guesses(self, unknown: list[str]) -> Iterator[dict[str, Any]]:
         unclaimed = [self.kept[name] for name in self._unclaimed()]
-        options = [
-            _made_up_values(self.parameters[n], at, unclaimed) for at, n in enumerate(unknown)
+        parameters = enumerate(self.parameters[name] for name in unknown)
+        options = [_made_up_values(each, at, unclaimed) for at, each in parameters]
+        # Most constructors take arguments of one kind, apart from a random key or a generator.
+        sources = (0, 1) if any(leaves.is_array(each[0]) for each in options) else (0,)
+        alike = [
+            [each[source if leaves.is_array(each[0]) else kind] for each in options]
+            for kind, source in itertools.product(range(3), sources)
         ]
-        # Most constructors take arguments of one kind, apart from a random key.
-        keys = [each[:2] if leaves.is_array(each[0]) else [] for each in options]
-        alike = (
-            [
-                key[choice] if key else each[at % len(each)]
-                for key, each in zip(keys, options, strict=True)
-            ]
-            for at in range(3)
-            for choice in range(1 + any(keys))
-        )
         for guess in itertools.chain(alike if unknown else (), itertools.product(*options)):
             yield dict(zip(unknown, guess, strict=True))
 
@@ -241,22 +222,17 @@ class Search:
     def moves(self, slot: Slot) -> Iterator[tuple[Any, Run]]:
         """Runs that work with the slot's numbers moved, each with the moved value."""
         value, home = self.value_of(slot), self.homes.get(slot)
-        is_float = (
-            self.constructor.is_float(slot.parameter) or slot.parameter in self.arguments.made_up
-        )
-        moves_ints = (
-            home.attribute in self.traced if home else is_float
-        ) and not running.has_floats(value)
-        moved = [
-            running.mapped(value, running.mover(size, moves_ints)) for size in (NEAR, -NEAR, 1e-3)
-        ]
+        name = slot.parameter
+        is_float = self.constructor.is_float(name) or name in self.arguments.made_up
+        is_traced = home.attribute in self.traced if home else is_float
+        moves_ints = is_traced and not running.has_floats(value)
+        sizes = NEAR, -NEAR, 1e-3
+        moved = [running.mapped(value, running.mover(size, moves_ints)) for size in sizes]
         if isinstance(value, tuple | list) or np.ndim(value if leaves.is_array(value) else 0):
             moved.append(value[::-1])  # Shares that must add up to one still do.
         for other in moved:
-            if (
-                not Comparison().agrees(value, other)
-                and not (run := self.run_with(slot, other)).error
-            ):
+            is_other = not Comparison().agrees(value, other)
+            if is_other and not (run := self.run_with(slot, other)).error:
                 yield other, run
 
     def _confirm(self, slot: Slot) -> None:
@@ -266,11 +242,8 @@ class Search:
             made = home.read(outcome.made)
             if is_stored_as_given(given, made):
                 continue
-            if (
-                made is outcome.given.get(slot.parameter)
-                and running.has_floats(given)
-                and _has_parts(given)
-            ):
+            is_edited = made is outcome.given.get(slot.parameter) and running.has_floats(given)
+            if is_edited and any(map(classes.is_part, contents.innermost_items(given))):
                 self.edits_parts = True
                 continue
             del self.homes[slot]
@@ -302,12 +275,9 @@ class Search:
         elif value is None or value is ABSENT:
             others = [(0.61, 0.53) if slot.parameter == self.constructor.starred else 0.61]
         made = self.base.made
-        differing = (
-            n
-            for n in self._unclaimed()
-            if not is_stored_as_given(self.kept[n], made.get(n, ABSENT))
-        )
-        others += [self.kept[name] for name in itertools.islice(differing, 6)]
+        held = {name: self.kept[name] for name in self._unclaimed()}
+        unlike = (x for n, x in held.items() if not is_stored_as_given(x, made.get(n, ABSENT)))
+        others += itertools.islice(unlike, 6)
         for other in others:
             if not (outcome := self.run_with(slot, other, is_far_fetched=True)).error:
                 yield other, outcome
@@ -336,9 +306,7 @@ class Search:
         before = self.value_of(slot)
         if isinstance(other, bool) and isinstance(before, bool):
             return home.read(self.base.made) is before
-        values = self.values | {slot.parameter: self.value_of(Slot(slot.parameter))}
-        moved = running.mapped(values, running.mover(NEAR))
-        outcome = try_run(self.cls, with_slot(moved, slot, other))
+        outcome = try_run(self.cls, _with_slot(running.moved(self._values_for(slot)), slot, other))
         is_held = bool(outcome.error) or is_stored_as_given(other, home.read(outcome.made))
         return is_held and home not in self.homes.values()
 
@@ -348,11 +316,8 @@ class Search:
             value, made = self.kept[name], self.base.made.get(name, ABSENT)
             if type(value) is dict and type(made) is dict:
                 outcome = try_run(self.cls, self.values | {KEYWORDS: {**value, "another": 0.5}})
-                if (
-                    not outcome.error
-                    and "another" in outcome.made.get(name, ())
-                    and self._adopt(Slot(KEYWORDS), Home(name))
-                ):
+                is_kept = not outcome.error and "another" in outcome.made.get(name, ())
+                if is_kept and self._adopt(Slot(KEYWORDS), Home(name)):
                     continue
             # A keyword may also overwrite what the constructor computes, and is no argument then.
             if made is ABSENT and isinstance(name, str) and name not in self.parameters:
@@ -360,7 +325,3 @@ class Search:
         for text in self.constructor.keywords:
             if self._unclaimed() and Slot(text) not in self.homes and text not in self.parameters:
                 self._look_for(text)
-
-
-def _has_parts(value: Any) -> bool:
-    return any(map(classes.is_part, contents.innermost_items(value)))

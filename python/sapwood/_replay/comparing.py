@@ -7,16 +7,17 @@ replay makes all of those anew.
 import contextlib
 import enum
 import types
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, Final
 
 import numpy as np
 
-from sapwood._replay.running import Path, is_empty, is_tracer
+from sapwood._replay.running import Path, Run, is_empty, is_tracer
 from sapwood._rules import classes, contents, introspection, leaves, libraries, meanings
 
 ABSENT: Final[Any] = object()
 _DEEPEST = 16
+_OBJECTS = np.dtype(object)
 
 
 class Kind(enum.Enum):
@@ -65,14 +66,16 @@ class Comparison:
         if first is second or len(path) > _DEEPEST:
             return
         if type(first) is type(second) is float and (first == second or not self._digits):
-            is_same = first == second or (first != first and second != second)
-            yield from () if is_same else [(path, Kind.NUMBERS)]
+            if first != second and not (first != first and second != second):
+                yield path, Kind.NUMBERS
         elif first is self._owners[0] and second is self._owners[1]:
             yield path, Kind.OWNER
         elif isinstance(first, int) and isinstance(second, int):
-            yield from [(path, Kind.WHOLE)] if first != second else ()
+            if first != second:
+                yield path, Kind.WHOLE
         elif _is_numbers(first) or _is_numbers(second):
-            yield from [(path, kind)] if (kind := self._numbers(first, second)) else ()
+            if kind := self._numbers(first, second):
+                yield path, kind
         elif (id(first), id(second)) not in self._seen:
             self._seen[id(first), id(second)] = first, second
             pairs = _paired_contents(first, second)
@@ -82,6 +85,9 @@ class Comparison:
                 yield from self._walk(one, other, (*path, key))
 
     def _numbers(self, first: Any, second: Any) -> Kind | None:
+        is_plain = type(first) is type(second) is np.ndarray and first.dtype == second.dtype
+        if is_plain and first.shape == second.shape and first.tobytes() == second.tobytes():
+            return None  # This is the usual case in a proof, and needs none of the lookups below.
         if is_tracer(first) or is_tracer(second):
             return None if np.shape(first) == np.shape(second) else Kind.FORM  # No more is known.
         one, other = _as_array(first), _as_array(second)
@@ -103,8 +109,28 @@ class Comparison:
         return None if is_same.all() else Kind.NUMBERS
 
 
+def is_stored_as_given(given: Any, made: Any) -> bool:
+    """A conversion that changes no number, such as `float` or `np.asarray`, does not count."""
+    is_one_bool = isinstance(given, bool) != isinstance(made, bool) and leaves.is_scalar(made)
+    return not is_one_bool and Comparison(digits=0.9).agrees(given, made)
+
+
+def differing(
+    first: Run,
+    second: Run,
+    names: Iterable[Any],
+    noise: Mapping[Any, Container[Path]],
+    digits: float | None = None,
+    epsilon: float = 0.0,
+) -> list[Any]:
+    """Those of the attributes in which two instances differ, at other places than `noise` has."""
+    agrees = Comparison((first.scratch, second.scratch), digits, epsilon).agrees
+    pairs = {name: (first.made.get(name, ABSENT), second.made.get(name, ABSENT)) for name in names}
+    return [name for name, pair in pairs.items() if not agrees(*pair, noise.get(name, ()))]
+
+
 def _is_numbers(value: Any) -> bool:
-    return leaves.is_numeric(value) and getattr(value, "dtype", None) != np.dtype(object)
+    return leaves.is_numeric(value) and getattr(value, "dtype", None) != _OBJECTS
 
 
 def _paired_contents(first: Any, second: Any) -> list[tuple[Any, Any, Any]] | None:
@@ -116,11 +142,7 @@ def _paired_contents(first: Any, second: Any) -> list[tuple[Any, Any, Any]] | No
         return [] if first == second else None
     if (fingerprint := libraries.fingerprint(first)) is not None:
         return [] if fingerprint == libraries.fingerprint(second) else None
-    if (
-        getattr(first, "__code__", None) != getattr(second, "__code__", None)
-        if isinstance(first, types.FunctionType)
-        else False
-    ):
+    if isinstance(first, types.FunctionType) and first.__code__ != second.__code__:
         return None
     items = _unnamed_contents(first), _unnamed_contents(second)
     if len(items[0]) != len(items[1]):
@@ -150,9 +172,8 @@ def _unnamed_contents(value: Any) -> list[Any]:
         return [len(value), *sorted(repr(item) for item in value if type(item) in leaves.ATOMS)]
     if isinstance(value, np.ndarray):
         return [value.shape, *value.flat]
-    if (captured := list(contents.captured_by(value))) or not introspection.has_c_state(
-        type(value)
-    ):
+    captured = list(contents.captured_by(value))
+    if captured or not introspection.has_c_state(type(value)):
         return captured
     with contextlib.suppress(Exception):  # What cannot be pickled, such as a lock, shows nothing.
         _, *state = value.__reduce_ex__(2)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,11 +23,9 @@ _FEW_NUMBERS = 32
 
 def _widened(value: Any) -> Array:
     array = np.array(value)
-    return (
-        array.astype(np.promote_types(array.dtype, float) if array.dtype.kind == "c" else float)
-        if leaves.has_inexact_dtype(array)
-        else array
-    )
+    if not leaves.has_inexact_dtype(array):
+        return array
+    return array.astype(np.promote_types(array.dtype, float) if array.dtype.kind == "c" else float)
 
 
 def _slopes(
@@ -38,12 +37,11 @@ def _slopes(
     """
     best, least = np.full_like(middle, np.nan), np.full(middle.shape, np.inf)
     is_settled = np.zeros(middle.shape, bool)
+    shares = _STEPS if rounding.max(initial=0) < 1e-10 else (1e-1, 1e-2, *_STEPS)
+    noise = rounding * np.nan_to_num(abs(middle), posinf=0)
     for scale in dict.fromkeys([size or 1.0, 1.0]):
         earlier = None
-        for step in (
-            scale * share
-            for share in (_STEPS if rounding.max(initial=0) < 1e-10 else (1e-1, 1e-2, *_STEPS))
-        ):
+        for step in (scale * share for share in shares):
             up, down = along(step), along(-step)
             if up is None and down is None:
                 earlier = None
@@ -52,9 +50,7 @@ def _slopes(
             up, down = (middle if each is None else each for each in (up, down))
             slope = np.where(up == down, 0, (up - down) / (step * (1 + is_central)))
             if earlier is not None:
-                error = (
-                    abs(slope - earlier) + rounding * np.nan_to_num(abs(middle), posinf=0) / step
-                )
+                error = abs(slope - earlier) + noise / step
                 is_flat = (up == down) & (slope == earlier)
                 # Two steps that both leap over a narrow feature agree, but tell nothing.
                 error = np.where(is_flat & (up != middle), np.finfo(float).max, error)
@@ -75,9 +71,8 @@ def _jacobians(function: HostFunction, moved: Sequence[int], inputs: list[Array]
     rounding = np.concatenate([np.full(each.size, leaves.epsilon(each.dtype)) for each in results])
 
     def joined(arrays: list[Array]) -> Array:
-        return np.concatenate(
-            [_widened(each).ravel() for each in arrays if leaves.has_inexact_dtype(each)]
-        )
+        inexact = filter(leaves.has_inexact_dtype, arrays)
+        return np.concatenate([_widened(each).ravel() for each in inexact])
 
     def along(at: int, index: int, step: float) -> Array | None:
         other = inputs[at].copy()
@@ -90,10 +85,8 @@ def _jacobians(function: HostFunction, moved: Sequence[int], inputs: list[Array]
     with np.errstate(all="ignore"):
         for at in moved:
             sizes = enumerate(abs(inputs[at]).ravel().tolist())
-            slopes = [
-                _slopes(functools.partial(along, at, n), middle, size, rounding)
-                for n, size in sizes
-            ]
+            lines = ((functools.partial(along, at, n), size) for n, size in sizes)
+            slopes = [_slopes(line, middle, size, rounding) for line, size in lines]
             columns.append(np.reshape(slopes, (len(slopes), middle.size)).T)
     ends = np.cumsum([each.size for each in results])
     blocks = [
@@ -110,9 +103,7 @@ def traceable(function: HostFunction, input_size: int, types: Sequence[Any]) -> 
     def callback(*operands: Any) -> list[Array]:
         results = function(list(map(_widened, operands)))
         with np.errstate(over="ignore"):
-            return [
-                np.asarray(result, each.dtype) for result, each in zip(results, types, strict=True)
-            ]
+            return [np.asarray(x, each.dtype) for x, each in zip(results, types, strict=True)]
 
     @jax.custom_jvp
     def call(*operands: Any) -> Any:
@@ -120,12 +111,8 @@ def traceable(function: HostFunction, input_size: int, types: Sequence[Any]) -> 
 
     @functools.cache
     def jacobians(moved: tuple[int, ...], shapes: tuple[Any, ...]) -> Callable[..., Any]:
-        inexact = filter(leaves.has_inexact_dtype, types)
-        blocks = [
-            jax.ShapeDtypeStruct(each.shape + shape, each.dtype)
-            for each in inexact
-            for shape in shapes
-        ]
+        pairs = itertools.product(filter(leaves.has_inexact_dtype, types), shapes)
+        blocks = [jax.ShapeDtypeStruct(each.shape + shape, each.dtype) for each, shape in pairs]
         return traceable(functools.partial(_jacobians, function, moved), input_size, blocks)
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
@@ -137,21 +124,17 @@ def traceable(function: HostFunction, input_size: int, types: Sequence[Any]) -> 
         has_slopes = bool(moved) and any(map(leaves.has_inexact_dtype, types))
         shapes = tuple(jnp.shape(primals[at]) for at in moved)
         blocks = iter(jacobians(tuple(moved), shapes)(*primals) if has_slopes else ())
-        changes = [
-            sum(
-                (
-                    jnp.tensordot(next(blocks), t, jnp.ndim(t), precision="highest").astype(
-                        each.dtype
-                    )
-                    for t in moved.values()
-                ),
-                jnp.zeros(each.shape, each.dtype),
-            )
-            if leaves.has_inexact_dtype(each)
-            else np.zeros(each.shape, jax.dtypes.float0)
-            for each in types
-        ]
-        return call(*primals), changes
+
+        def change_of(result: Any) -> Any:
+            if not leaves.has_inexact_dtype(result):
+                return np.zeros(result.shape, jax.dtypes.float0)
+            change = jnp.zeros(result.shape, result.dtype)
+            for tangent in moved.values():
+                term = jnp.tensordot(next(blocks), tangent, jnp.ndim(tangent), precision="highest")
+                change += term.astype(result.dtype)
+            return change
+
+        return call(*primals), list(map(change_of, types))
 
     # Knowing which inputs are fixed saves runs, but `sum_parts` does not merge such a rule.
     call.defjvp(rule, symbolic_zeros=input_size > _FEW_NUMBERS)

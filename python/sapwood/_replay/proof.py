@@ -23,166 +23,24 @@ from sapwood._backend import core
 from sapwood._by_id import forget_with
 from sapwood._errors import first_line
 from sapwood._replay import evaluating, recipes, running, sandbox
-from sapwood._replay.comparing import ABSENT, Comparison
+from sapwood._replay.comparing import ABSENT, Comparison, differing
 from sapwood._replay.evaluating import Replayer
+from sapwood._replay.running import Run
 from sapwood._replay.study import Problem, Recipe
 from sapwood._rules import classes, introspection, leaves, split
 from sapwood._rules.constructors import constructor_of
 from sapwood._rules.roles import ClassRules, keep_marker
 from sapwood._rules.wording import show
 
-_ATOMS = leaves.ATOMS | {np.float64}
-_FLOATS = (float, np.float64)
+_DIGITS = 2 / 3  # The arguments may have been rounded since, as to float32.
+_MOST_PROOFS_FOR_ONE_OBJECT = 1 << 16
+_LEVELS_IN_A_KEY = 4
+_FLOATS = frozenset({float, np.float64, np.float32})
+_ATOMS = leaves.ATOMS | _FLOATS | {np.int64, np.int32}
 _are_atoms = _ATOMS.issuperset
 
-
-def getter(names: Sequence[Any]) -> Callable[[Mapping[Any, Any]], tuple[Any, ...]]:
-    """This is like `itemgetter`, but its result is a tuple even for one name."""
-    if len(names) > 1:
-        return operator.itemgetter(*names)
-    return lambda stored: tuple([stored[name] for name in names])
-
-
-def key_of(stored: Mapping[Any, Any], levels: int = 0) -> tuple[Any, ...] | None:
-    """What instances of one recipe have in common, if they hold only atoms and tuples of those.
-
-    With `levels`, they may also hold NumPy arrays, and parts that many deep.
-    """
-    key: list[Any] = [*stored]
-    for value in stored.values():
-        cls = type(value)
-        if cls is tuple and _are_atoms(map(type, value)):
-            key.append(tuple([float if type(x) in _FLOATS else (type(x), x) for x in value]))
-        elif cls in _ATOMS:
-            key.append(cls if cls in _FLOATS else (cls, value))
-        elif levels and cls is np.ndarray:
-            key.append((cls, value.ndim))
-        elif levels and (part := _key_of_part(value, levels - 1)):
-            key.append(part)
-        else:
-            return None
-    return tuple(key)
-
-
-def _key_of_part(value: Any, levels: int) -> tuple[Any, ...] | None:
-    registration = classes.registered.get(type(value))
-    key = (
-        key_of(vars(value), levels) if registration and registration.rules.has_only_a_dict else None
-    )
-    return key and (type(value), key)
-
-
-def hold_no_parts(instances: Sequence[Any]) -> bool:
-    """Whether instances with the same names and types hold only data, and tuples of atoms."""
-    stored = vars(instances[0])
-    tuples = [name for name, value in stored.items() if type(value) is tuple]
-    items = itertools.chain.from_iterable(obj.__dict__[n] for n in tuples for obj in instances)
-    others = (value for value in stored.values() if type(value) is not tuple)
-    return all(map(leaves.is_plain_data, others)) and _are_atoms(map(type, items))
-
-
-class Shortcut:
-    """Calls the constructor with the attributes that are its arguments, outside of any sandbox."""
-
-    def __init__(self, cls: Any, positional: list[Any], by_keyword: dict[str, Any]) -> None:
-        self._cls, self._init, self._by_keyword = cls, cls.__init__, by_keyword
-        self._get_args = getter(positional)
-        self.get_inputs = getter([*positional, *by_keyword.values()])
-
-    def made_from(self, stored: Mapping[Any, Any]) -> dict[Any, Any]:
-        scratch = object.__new__(self._cls)
-        if self._by_keyword:
-            keywords = {name: stored[home] for name, home in self._by_keyword.items()}
-            self._init(scratch, *self._get_args(stored), **keywords)
-        else:
-            self._init(scratch, *self._get_args(stored))
-        return scratch.__dict__  # type: ignore[no-any-return]
-
-
-def shortcut_for(cls: Any, recipe: Recipe, stored: Mapping[Any, Any]) -> Shortcut | None:
-    """There is one if each argument is a whole attribute, and none leads back to the instance."""
-    constructor, homes = constructor_of(cls), recipe.arguments.homes
-    whole = {
-        s.parameter: h.attribute for s, h in homes.items() if s.item is None and h.key is ABSENT
-    }
-    is_simple = len(whole) == len(homes) and not (recipe.arguments.made_up or recipe.bound)
-    is_simple &= recipe.can_run and not (recipe.problem or recipe.is_provisional or recipe.optional)
-    is_simple &= constructor.starred not in whole and all(map(str.isidentifier, whole))
-    if not is_simple or not all(name in stored for name in whole.values()):
-        return None
-    parameters = constructor.parameters.values()
-    ordered = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    positional = list(itertools.takewhile(whole.__contains__, ordered))
-    return Shortcut(cls, [whole.pop(name) for name in positional], whole)
-
-
-_DIGITS = 2 / 3  # The arguments may have been rounded since, as to float32.
-
-
-class Verdict(NamedTuple):
-    stale: list[Any]
-    reason: str = ""
-    is_batch: bool = False  # The attributes are right for each sample, and have been read before.
-
-
-def _differing(
-    obj: object, player: Replayer, inputs: Any, held: Mapping[Any, Any], scratch: Any, made: Any
-) -> list[Any]:
-    arrays = (x for x in running.items_in(inputs).values() if hasattr(x, "dtype"))
-    epsilon = max((leaves.epsilon(x.dtype) for x in arrays if leaves.is_inexact(x)), default=0.0)
-    agrees, recipe = Comparison((obj, scratch), _DIGITS, epsilon).agrees, player.recipe
-    serials = {name: places for name, places in recipe.noise.items() if name not in recipe.random}
-    return [n for n in held if not agrees(held[n], made.get(n, ABSENT), serials.get(n, ()))]
-
-
-def on_the_host(
-    obj: object, player: Replayer, inputs: dict[Any, Any], held: Mapping[Any, Any]
-) -> Verdict:
-    """`held` has the derived attributes to compare."""
-    with _compat.outside_any_trace():
-        scratch, made, _, error = player.run(inputs)
-    stale = list(held) if error else _differing(obj, player, inputs, held, scratch, made)
-    if not stale:
-        return Verdict([])
-    name, items = stale[0], running.items_in(inputs)
-    with contextlib.suppress(Exception):
-        if evaluating.leading_shapes(player, inputs, items, name):
-            for_each = evaluating.for_all(player, inputs, items, name)
-            if not _differing(obj, player, inputs, held, *for_each):
-                return Verdict([], is_batch=True)
-    if error:
-        return Verdict(stale, f"its constructor fails on the stored ones ({first_line(error)})")
-    found, expected = show(held[name]), show(made[name]) if name in made else "none"
-    expected = "another value" if expected == found else expected
-    return Verdict(stale, f"{name} is {found}, but its arguments give {expected}")
-
-
-def under_a_trace(
-    player: Replayer, inputs: dict[Any, Any], held: Mapping[Any, Any], ids: Mapping[Any, int] | None
-) -> Verdict:
-    """Tracers cannot be compared. For a rebuilt instance, `ids` says what it has been given."""
-    reason = "it was assigned under a transform, or an argument that it follows was"
-    if ids is not None:
-        is_moved = any(ids.get(name, id(value)) != id(value) for name, value in inputs.items())
-        return Verdict([n for n in held if is_moved or ids.get(n) != id(held[n])], reason)
-    # The constructor ran under the transform, so what follows a tracer is one, and nothing else is.
-    abstract = {name for name, value in inputs.items() if not _compat.is_concrete(value)}
-    traced = [name for name, value in held.items() if running.is_tracer(value)]
-    numbers = (name for name in held if leaves.is_inexact(held[name]) and name not in traced)
-    stale = [
-        name for name in numbers if not abstract.isdisjoint(player.recipe.follows.get(name, ()))
-    ]
-    if not running.holds(inputs, running.is_tracer):
-        with _compat.outside_any_trace():
-            made = player.run(inputs).made
-        stale += [name for name in traced if not isinstance(made.get(name), jax.Array)]
-    # An optional argument may have been given, and keeping it is right either way.
-    return Verdict([*stale, *classes.findings_of(player.cls).optional.intersection(held)], reason)
-
-
-_MOST_PROOFS_FOR_ONE_OBJECT = 1 << 16
-_MOST_PRECEDENTS = 4096
-_LEVELS_IN_A_KEY = 4
+_watches: dict[tuple[Any, ...], "Watch"] = {}
+"""A watch lives for ever, since the native core knows it by its address."""
 
 _by_address: dict[int, tuple[object, collections.deque[Any]]] = {}
 """For each object that proofs know only by its address, a weak reference and those proofs."""
@@ -190,33 +48,36 @@ _by_address: dict[int, tuple[object, collections.deque[Any]]] = {}
 _rebuilt_under_trace: dict[int, tuple[object, dict[Any, int]]] = {}
 """For each such instance, the id of each value that its derived attributes were made from or of."""
 
-_all_watches: list["Watch"] = []
-"""A watch lives for ever, since the native core knows it by its address."""
-
 
 class Watch:
     """The attributes of one class that must stay as they were proven."""
 
     def __init__(self, names: tuple[Any, ...]) -> None:
-        self.names = names
+        self.names, self.get_values = names, _getter(names)
 
     def prove(self, obj: Any, /) -> bool:
-        return not spare(obj) and (_prove_like_an_earlier_one(obj) or prove(obj))
+        """The backend calls this for values that it has no proof of."""
+        if _spare_sample(obj):
+            return False
+        shortcut = _shortcut_for(obj, classes.rules_of(type(obj)))
+        # Within a replay, this might be asked of its own scratch instance.
+        if not shortcut or sandbox.is_replaying() or shortcut.unproven([obj]):
+            return prove(obj)
+        recipes.from_stored_data.pop(id(obj), None)
+        return True
 
 
 def watch_for(rules: ClassRules, stored: Iterable[Any]) -> Watch | None:
     """What to watch in an instance that stores these names. A rebuilt one needs no proof."""
     findings, stored = classes.findings_of(rules.cls), tuple(stored)
     derived = rules.derived.intersection(stored) - findings.caches
-    wanted = (derived and derived | findings.inputs) | {
-        n for n in findings.unfilled if rules.is_open(n)
-    }
+    wanted = set(filter(rules.is_open, findings.unfilled))
+    if derived:
+        wanted |= derived | findings.inputs
     if not (names := tuple(filter(wanted.__contains__, stored))):
         return None
-    key = names, derived  # A proof says nothing of an attribute that was only an input then.
-    if key not in findings.watches:
-        _all_watches.append(findings.watches.setdefault(key, Watch(names)))
-    return findings.watches[key]  # type: ignore[no-any-return]
+    # A proof says nothing of an attribute that was only an input then.
+    return _watches.setdefault((rules.cls, names, derived), Watch(names))
 
 
 def _forget_proofs(address: int) -> None:
@@ -224,11 +85,10 @@ def _forget_proofs(address: int) -> None:
         core.forget_proof(token)
 
 
-def note_values(watch: Watch, values: tuple[Any, ...]) -> None:
+def _note_values(watch: Watch, values: tuple[Any, ...]) -> None:
     token, objects = core.note_proof(watch, values)
-    if any(
-        map(classes.is_part, objects)
-    ):  # It is not registered, so an edit of it would go unseen.
+    # A part among these is not registered, so an edit of it would go unseen.
+    if any(map(classes.is_part, objects)):
         core.forget_proof(token)
         return
     for each in objects:
@@ -247,81 +107,7 @@ def note_values(watch: Watch, values: tuple[Any, ...]) -> None:
 def _note_instance(obj: object, rules: ClassRules) -> None:
     stored = introspection.stored_attributes(obj)
     if watch := watch_for(rules, stored):
-        note_values(watch, tuple(map(stored.__getitem__, watch.names)))
-
-
-class _Precedent(NamedTuple):
-    """What a full proof leaves for later instances with its key, as a fit may make at each step."""
-
-    watch: Watch
-    get_watched: Callable[[Any], tuple[Any, ...]]
-    get_derived: Callable[[Any], tuple[Any, ...]]
-    shortcut: Shortcut | None
-    stores_all_arguments: bool
-
-
-def _key_for(obj: object, rules: ClassRules) -> tuple[Any, ...] | None:
-    return key_of(vars(obj), _LEVELS_IN_A_KEY) if rules.has_only_a_dict else None
-
-
-def _set_precedent(obj: object, rules: ClassRules, recipe: Recipe, derived: list[Any]) -> None:
-    key, findings = _key_for(obj, rules), classes.findings_of(type(obj))
-    if key and not recipe.problem and (watch := watch_for(rules, vars(obj))):
-        if len(rules.precedents) >= _MOST_PRECEDENTS:
-            rules.precedents.clear()
-        is_quick = key_of(vars(obj)) and not findings.draws
-        rules.precedents[key] = _Precedent(
-            watch,
-            getter(watch.names),
-            getter(derived),
-            shortcut_for(type(obj), recipe, vars(obj)) if is_quick else None,
-            not (recipe.drops_arguments or recipe.converts_arguments or findings.optional),
-        )
-
-
-def _precedent_for(obj: object) -> _Precedent | None:
-    rules = classes.rules_of(type(obj))
-    return rules.precedents.get(_key_for(obj, rules)) if rules.precedents else None
-
-
-def _prove_like_an_earlier_one(obj: object) -> bool:
-    """False decides nothing. Within a replay, this might be asked of its own scratch instance."""
-    known, stored = _precedent_for(obj), getattr(obj, "__dict__", {})
-    if not (known and (shortcut := known.shortcut)) or sandbox.is_replaying():
-        return False
-    made: list[Any] = []
-    running.attempt(lambda: made.extend(known.get_derived(shortcut.made_from(stored))))
-    held = known.get_derived(stored)
-    if [*map(type, made)] != [*map(type, held)] or tuple(made) != held:
-        return False
-    recipes.forget(obj)
-    note_values(known.watch, known.get_watched(stored))
-    return True
-
-
-def note_just_built(obj: object) -> None:
-    """The constructor has only now returned this instance, so a replay would show nothing new."""
-    if not take(obj) and (known := _precedent_for(obj)) and known.stores_all_arguments:
-        note_values(known.watch, known.get_watched(vars(obj)))
-
-
-def note_rebuilt_under_trace(obj: object) -> None:
-    """Tracers cannot be compared, but such an instance got its derived values from us alone."""
-    if id(obj) not in _rebuilt_under_trace and type(obj).__weakrefoffset__:
-        _rebuilt_under_trace[id(obj)] = forget_with(obj, _rebuilt_under_trace), {}
-
-
-def vouch(obj: object, before: Mapping[Any, Any], new: Mapping[Any, Any], is_traced: bool) -> None:
-    """The instance has just been given these derived attributes, beside those that it had."""
-    rules, findings = classes.rules_for(obj), classes.findings_of(type(obj))
-    is_first = (rules.derived - findings.caches).isdisjoint(before)
-    if is_first and is_traced:
-        note_rebuilt_under_trace(obj)
-    if is_first and not is_traced:
-        _note_instance(obj, rules)
-    elif id(obj) in _rebuilt_under_trace:
-        inputs = {name: before[name] for name in findings.inputs if name in before and is_first}
-        _rebuilt_under_trace[id(obj)][1].update({n: id(v) for n, v in (inputs | dict(new)).items()})
+        _note_values(watch, watch.get_values(stored))
 
 
 def prove(obj: object, rules: ClassRules | None = None, is_strict: bool = False) -> bool:
@@ -337,35 +123,40 @@ def prove(obj: object, rules: ClassRules | None = None, is_strict: bool = False)
     recipe = recipes.settle(obj, rules)
     if findings.version != version:
         return False
-    own_rules = (rules or classes.rules_of(cls)).for_instance(obj)
-    stored = introspection.stored_attributes(obj)
+    class_rules, stored = rules or classes.rules_of(cls), introspection.stored_attributes(obj)
+    own_rules = class_rules.for_names(stored)
     derived = {name: stored[name] for name in stored if name in own_rules.derived - findings.caches}
     if not derived or not recipe.can_run:
         _note_instance(obj, own_rules)
         return True
     compares_all = is_strict or findings.drops_arguments
-    held = {n: value for n, value in derived.items() if compares_all or n in own_rules.learnt}
+    held = Run(obj, {n: x for n, x in derived.items() if compares_all or n in own_rules.learnt})
     inputs, player = recipes.inputs_of(obj, own_rules, recipe), Replayer(cls, recipe, derived)
     is_traced = running.holds([inputs, derived], running.is_tracer)
     _, ids = _rebuilt_under_trace.get(id(obj), (None, None))
-    if is_traced or not held:
-        verdict = under_a_trace(player, inputs, held, ids) if held else Verdict([])
+    if not held.made:
+        verdict = _Verdict([])
+    elif is_traced:
+        verdict = _under_a_trace(player, inputs, held.made, ids)
     else:
-        verdict = on_the_host(obj, player, inputs, held)
+        verdict = _on_the_host(player, inputs, held)
     if verdict.stale:
-        if not recipes.keep_optional(obj, rules):
-            _keep_or_refuse(obj, own_rules, verdict)
-        return False
-    recipes.forget(obj)
+        learnt = own_rules.learnt.intersection(stored) if cls.__dictoffset__ else ()
+        if recipes.keep_optional(obj, rules) or recipes.keep_if_spared(obj, learnt):
+            return False
+        advice = "To change an argument, use sapwood.update or the constructor, and no assignment"
+        stale = {name: stored[name] for name in verdict.stale}
+        raise Problem(stale, f"{verdict.reason}. {advice}").error(cls)
+    recipes.from_stored_data.pop(id(obj), None)
     shows_ranks = ids is None and not verdict.is_batch
-    if shows_ranks and findings.add_ranks(evaluating.ranks_in(running.items_in(inputs))):
+    if shows_ranks and findings.add_ranks(evaluating.ranks_in(inputs)):
         # An array may move what a lone number did not, such as its spread.
         findings.recipes.clear()
         return False
     if not is_traced:
         _note_instance(obj, own_rules)
-    if shows_ranks and not is_traced and own_rules is classes.rules_of(cls):
-        _set_precedent(obj, own_rules, recipe, list(derived))
+        if shows_ranks and not recipe.problem and (key := _key_for(obj, class_rules)):
+            running.remember(class_rules.shortcuts, key, _Shortcut(recipe, own_rules, stored))
     return True
 
 
@@ -376,51 +167,307 @@ def prove_strictly(obj: object) -> None:
         recipes.settle(obj, is_to_change=True)
 
 
-def _keep_or_refuse(obj: object, rules: ClassRules, verdict: Verdict) -> None:
-    cls, stored = type(obj), introspection.stored_attributes(obj)
-    if not (cls.__dictoffset__ and recipes.keep_if_spared(obj, rules.learnt.intersection(stored))):
-        advice = "To change an argument, use sapwood.update or the constructor, and no assignment"
-        raise Problem(
-            {name: stored[name] for name in verdict.stale}, f"{verdict.reason}. {advice}"
-        ).error(cls)
+class _Verdict(NamedTuple):
+    stale: list[Any]  # A replay would not make these again.
+    reason: str = ""
+    is_batch: bool = False  # The attributes are right for each sample, and have been read before.
 
 
-def _are_equal_arrays(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
-    return all(map(np.array_equal, first, second))
+def _on_the_host(player: Replayer, inputs: dict[Any, Any], held: Run) -> _Verdict:
+    """`held` has the instance, and those of its derived attributes that are to be compared."""
+    items, recipe = running.items_in(inputs), player.recipe
+    typed = (x for x in items.values() if hasattr(x, "dtype") and leaves.is_inexact(x))
+    epsilon = max((leaves.epsilon(x.dtype) for x in typed), default=0.0)
+    serials = {name: places for name, places in recipe.noise.items() if name not in recipe.random}
+
+    def unlike(outcome: Run) -> list[Any]:
+        return differing(held, outcome, held.made, serials, _DIGITS, epsilon)
+
+    with _compat.outside_any_trace():
+        outcome = player.run(inputs)
+    if not (stale := list(held.made) if outcome.error else unlike(outcome)):
+        return _Verdict([])
+    name = stale[0]
+    with contextlib.suppress(Exception):
+        is_batch = evaluating.leading_shapes(player, inputs, items, name)
+        if is_batch and not unlike(evaluating.evaluate(player, inputs, items, name)):
+            return _Verdict([], is_batch=True)
+    if error := outcome.error:
+        return _Verdict(stale, f"its constructor fails on the stored ones ({first_line(error)})")
+    found = show(held.made[name])
+    expected = show(outcome.made[name]) if name in outcome.made else "none"
+    expected = "another value" if expected == found else expected
+    return _Verdict(stale, f"{name} is {found}, but its arguments give {expected}")
+
+
+def _under_a_trace(
+    player: Replayer, inputs: dict[Any, Any], held: dict[Any, Any], ids: dict[Any, int] | None
+) -> _Verdict:
+    """Tracers cannot be compared. For a rebuilt instance, `ids` says what it has been given."""
+    reason = "it was assigned under a transform, or an argument that it follows was"
+    if ids is not None:
+        is_moved = any(ids.get(name, id(value)) != id(value) for name, value in inputs.items())
+        return _Verdict([n for n in held if is_moved or ids.get(n) != id(held[n])], reason)
+    # The constructor ran under the transform, so what follows a tracer is one, and nothing else is.
+    abstract = {name for name, value in inputs.items() if not _compat.is_concrete(value)}
+    traced = [name for name, value in held.items() if running.is_tracer(value)]
+    numbers = (name for name in held if leaves.is_inexact(held[name]) and name not in traced)
+    stale = [n for n in numbers if not abstract.isdisjoint(player.recipe.follows.get(n, ()))]
+    if not running.holds(inputs, running.is_tracer):
+        with _compat.outside_any_trace():
+            made = player.run(inputs).made
+        stale += [name for name in traced if not isinstance(made.get(name), jax.Array)]
+    # An optional argument may have been given, and keeping it is right either way.
+    return _Verdict([*stale, *classes.findings_of(player.cls).optional.intersection(held)], reason)
+
+
+def note_rebuilt_under_trace(obj: object) -> None:
+    """Tracers cannot be compared, but such an instance got its derived values from us alone."""
+    if id(obj) not in _rebuilt_under_trace and type(obj).__weakrefoffset__:
+        _rebuilt_under_trace[id(obj)] = forget_with(obj, _rebuilt_under_trace), {}
+
+
+def is_safe_to_keep(value: object) -> bool:
+    """Whether an instance that outlives the running trace may hold the value."""
+    if not _compat.under_trace():
+        return True
+    # Any other kind of object, a closure for one, might hide a tracer.
+    held = jax.tree.leaves(value)
+    return all(leaves.is_plain_data(x) and not running.is_tracer(x) for x in held)
+
+
+def compute(obj: object, name: str) -> dict[Any, Any]:
+    """Derived attributes, among them this one if it is made. What is safe to keep is stored."""
+    cls = type(obj)
+    recipe = recipes.recipe_for(obj)
+    if recipe.problem and not recipes.is_built_per_sample(cls):
+        raise recipe.problem.error(cls)
+    rules = classes.rules_for(obj)
+    if not recipe.can_run or recipes.holds_placeholders(obj, rules):
+        return {}
+    inputs, player = recipes.inputs_of(obj, rules, recipe), Replayer(cls, recipe, rules.answered)
+    items = running.items_in(inputs)
+    scratch, derived, *_ = evaluating.evaluate(player, inputs, items, name)
+    stored, trace = introspection.stored_attributes(obj), _compat.current_trace()
+    tracers = list(filter(running.is_tracer, items.values()))
+    # An instance that holds this trace's tracers cannot outlive it, so any more do no harm.
+    may_keep_all = not tracers or any(_compat.trace_of(each) is trace for each in tracers)
+    if recipe.bound:
+        _attach(scratch, obj, derived, may_keep_all)
+    new = {
+        each: value
+        for each, value in derived.items()
+        if each not in stored and (each == name or each in rules.derived)
+        if may_keep_all or is_safe_to_keep(value)
+    }
+    for each, value in new.items():
+        introspection.store(obj, each, value)
+    if new and cls in classes.registered:
+        _vouch(obj, stored, new, is_traced=bool(tracers))
+    return derived
+
+
+def _attach(scratch: Any, obj: object, derived: dict[Any, Any], is_whole: bool) -> None:
+    """A derived closure goes on reading the scratch instance, so that must mirror the real one."""
+    for name, value in derived.items():
+        if type(value) is types.MethodType and value.__self__ is scratch:
+            derived[name] = types.MethodType(value.__func__, obj)
+    for name in introspection.stored_attributes(scratch):
+        introspection.remove(scratch, name)
+    for name, value in (derived | introspection.stored_attributes(obj)).items():
+        introspection.store(scratch, name, value)
+    if is_whole and (descriptor := introspection.dict_descriptor(type(obj))):
+        descriptor.__set__(scratch, descriptor.__get__(obj))
+    if pins := split.pins_of(obj):
+        split.pin(scratch, pins)
+
+
+def _vouch(obj: object, before: dict[Any, Any], new: dict[Any, Any], is_traced: bool) -> None:
+    """The instance has just been given these derived attributes, beside those that it had."""
+    rules, findings = classes.rules_for(obj), classes.findings_of(type(obj))
+    is_first = (rules.derived - findings.caches).isdisjoint(before)
+    if is_first and is_traced:
+        note_rebuilt_under_trace(obj)
+    if is_first and not is_traced:
+        _note_instance(obj, rules)
+    elif id(obj) in _rebuilt_under_trace:
+        inputs = {name: before[name] for name in findings.inputs if name in before and is_first}
+        _rebuilt_under_trace[id(obj)][1].update({n: id(v) for n, v in (inputs | new).items()})
+
+
+def _getter(names: Sequence[Any]) -> Callable[[Mapping[Any, Any]], tuple[Any, ...]]:
+    """This is like `itemgetter`, but its result is a tuple even for one name."""
+    if len(names) > 1:
+        return operator.itemgetter(*names)
+    return lambda stored: tuple([stored[name] for name in names])
+
+
+def _key_of(stored: Mapping[Any, Any], levels: int = 0) -> tuple[Any, ...] | None:
+    """What instances of one recipe have in common, if they hold only atoms and tuples of those.
+
+    With `levels`, they may also hold arrays, and parts that many deep.
+    """
+    key: list[Any] = [*stored]
+    for value in stored.values():
+        cls = type(value)
+        if cls in _ATOMS:
+            key.append(cls if cls in _FLOATS else (cls, value))
+        elif cls is tuple and _are_atoms(map(type, value)):
+            key.append(tuple([float if type(x) in _FLOATS else (type(x), x) for x in value]))
+        elif not levels:
+            return None
+        elif cls in classes.registered:
+            if (part := _key_for(value, classes.rules_of(cls), levels - 1)) is None:
+                return None
+            key.append((cls, part))
+        elif leaves.is_array(value) and not running.is_tracer(value):
+            key.append((cls, value.ndim))
+        else:
+            return None
+    return tuple(key)
+
+
+def _key_for(obj: object, rules: ClassRules, levels: int = _LEVELS_IN_A_KEY) -> Any:
+    return _key_of(obj.__dict__, levels) if rules.has_only_a_dict else None
+
+
+def _agree_one_by_one(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
+    return all(map(Comparison().agrees, first, second))
+
+
+class _Shortcut:
+    """All that the general way looks up for an instance, worked out once for those with its key.
+
+    Most parts of a large model hold only numbers, and a fit makes such parts anew at each step. A
+    shortcut decides nothing that is in doubt, but leaves it to `prove` or `compute`.
+
+    Attributes:
+        missing: The derived attributes, if the instances are rebuilt ones, which have none.
+        can_run: Whether each argument is a whole attribute that no constructor could edit.
+        trusts_builder: Whether a replay could only repeat what the constructor has just done.
+    """
+
+    def __init__(self, recipe: Recipe, rules: ClassRules, stored: Mapping[Any, Any]) -> None:
+        self._cls: Any = rules.cls
+        findings, constructor = classes.findings_of(rules.cls), constructor_of(rules.cls)
+        held = [name for name in stored if name in rules.derived - findings.caches]
+        self.missing = [] if held else [name for name in recipe.made if name in rules.derived]
+        self.watch: Any = watch_for(rules, [*stored, *self.missing])
+        self._get_held, self._is_atoms = _getter(held), _key_of(stored) is not None
+        is_lossy = recipe.drops_arguments or recipe.converts_arguments or findings.optional
+        self.trusts_builder = bool(held) and not is_lossy
+
+        homes, made_up = recipe.arguments
+        whole = {
+            slot.parameter: name
+            for slot, (name, key) in homes.items()
+            if slot.item is None and key is ABSENT and slot.parameter != constructor.starred
+            if slot.parameter.isidentifier() and name in stored and _key_of({name: stored[name]})
+        }
+        is_unusual = made_up or recipe.bound or recipe.optional or findings.draws
+        is_known = recipe.can_run and not (recipe.problem or recipe.is_provisional)
+        self.can_run = is_known and not is_unusual and len(whole) == len(homes)
+
+        parameters = constructor.parameters.values()
+        ordered = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        self._get_inputs = _getter(list(whole.values()))
+        positional = list(itertools.takewhile(whole.__contains__, ordered))
+        self._get_args, self._by_keyword = _getter(list(map(whole.pop, positional))), whole
+
+    def _made_from(self, stored: Mapping[Any, Any]) -> dict[Any, Any]:
+        scratch, keywords = object.__new__(self._cls), self._by_keyword
+        if keywords:
+            keywords = {name: stored[home] for name, home in keywords.items()}
+            self._cls.__init__(scratch, *self._get_args(stored), **keywords)
+        else:
+            self._cls.__init__(scratch, *self._get_args(stored))
+        return scratch.__dict__  # type: ignore[no-any-return]
+
+    def unproven(self, instances: Iterable[Any]) -> list[Any]:
+        """Prove instances that have their derived attributes. The result has those that remain."""
+        remaining, others = iter(instances), []
+        watch, made_from, get_held = self.watch, self._made_from, self._get_held
+        agrees: Any = operator.eq if self._is_atoms else _agree_one_by_one
+        note: Any = core.note_proof if self._is_atoms else _note_values
+
+        def prove_remaining() -> None:
+            for obj in remaining:
+                others.append(obj)  # It stays there if the constructor raises.
+                stored = obj.__dict__
+                if agrees(get_held(made_from(stored)), get_held(stored)):
+                    note(watch, watch.get_values(stored))
+                    others.pop()
+
+        if self.can_run and not self.missing:
+            with _compat.outside_any_trace():
+                running.attempt(prove_remaining)
+        return [*others, *remaining]
+
+    def fill(self, stored: dict[Any, Any]) -> dict[Any, Any]:
+        """Add the missing attributes to a rebuilt instance's, and give them, if all goes well."""
+        derived: dict[Any, Any] = {}
+
+        def derive() -> None:
+            made = self._made_from(stored)
+            if self._get_inputs(made) == self._get_inputs(stored):
+                derived.update({name: made[name] for name in self.missing})
+
+        if running.attempt(derive) or not derived:
+            return {}
+        stored.update(derived)
+        if self.watch:
+            _note_values(self.watch, self.watch.get_values(stored))
+        return derived
+
+
+def _shortcut_for(obj: object, rules: ClassRules) -> _Shortcut | None:
+    return rules.shortcuts.get(_key_for(obj, rules)) if rules.shortcuts else None
+
+
+def read_quickly(obj: Any, rules: ClassRules, name: str) -> dict[Any, Any] | None:
+    """As `compute`, for a rebuilt instance of atoms. The result is None or empty for any other."""
+    if _compat.under_trace() or (key := _key_for(obj, rules, levels=0)) is None:
+        return None
+    stored = obj.__dict__
+    shortcut: _Shortcut | None = rules.shortcuts.get(key)
+    if not (shortcut or rules.told.factories) and rules.derived.isdisjoint(stored):
+        # The study may replace the rules, and then this entry goes with the old ones.
+        shortcut = _Shortcut(recipes.recipe_for(obj), classes.rules_for(obj), stored)
+        running.remember(rules.shortcuts, key, shortcut)
+    if shortcut and shortcut.can_run and name in shortcut.missing:
+        return shortcut.fill(stored)
+    return None
+
+
+def hold_no_parts(instances: Sequence[Any]) -> bool:
+    """Whether instances with the same names and types hold only data, and tuples of atoms."""
+    stored = vars(instances[0])
+    tuples = [name for name, value in stored.items() if type(value) is tuple]
+    items = itertools.chain.from_iterable(obj.__dict__[n] for n in tuples for obj in instances)
+    others = (value for value in stored.values() if type(value) is not tuple)
+    return all(map(leaves.is_plain_data, others)) and _are_atoms(map(type, items))
 
 
 def prove_alike(instances: Sequence[Any], rules: ClassRules) -> list[Any]:
     """Prove instances that hold no parts, and are like the first, which is proven already.
 
-    This is `prove` without its lookups. The result has those that need `prove` after all.
+    The result has those that need `prove` after all. Their settings may differ, and may choose a
+    branch that draws.
     """
-    first = instances[0]
-    stored, own_rules = vars(first), rules.for_instance(first)
-    watch = watch_for(own_rules, stored)
-    caches = classes.findings_of(type(first)).caches
-    names = [name for name in stored if name in own_rules.derived - caches]
-    if not (watch and names):
+    first, caches = instances[0], classes.findings_of(rules.cls).caches
+    if (rules.for_instance(first).derived - caches).isdisjoint(vars(first)):
         return []
-    shortcut = shortcut_for(type(first), recipes.recipe_for(first, rules), stored)
-    if not shortcut or any(map(leaves.is_array, shortcut.get_inputs(stored))):
-        return list(instances[1:])
-    get_derived, get_watched = getter(names), getter(watch.names)
-    made_from, remaining, others = shortcut.made_from, iter(instances), []
-    has_arrays = any(map(leaves.is_array, stored.values()))
-    are_equal: Any = _are_equal_arrays if has_arrays else operator.eq
-    note: Any = note_values if has_arrays else core.note_proof
+    with sandbox.KeptRandomState():
+        shortcut = _shortcut_for(first, rules)
+        return shortcut.unproven(instances[1:]) if shortcut else list(instances[1:])
 
-    def prove_remaining() -> None:
-        for obj in remaining:
-            others.append(obj)  # It stays there if the constructor raises.
-            stored = obj.__dict__
-            if are_equal(get_derived(made_from(stored)), get_derived(stored)):
-                note(watch, get_watched(stored))
-                others.pop()
 
-    with sandbox.KeptRandomState(), _compat.outside_any_trace():
-        running.attempt(prove_remaining)
-    return [*others, *remaining]
+def note_just_built(obj: object) -> None:
+    """The constructor has only now returned this instance, so a replay would show nothing new."""
+    if not _take_sample(obj):
+        shortcut = _shortcut_for(obj, classes.rules_of(type(obj)))
+        if shortcut and shortcut.trusts_builder:
+            _note_values(shortcut.watch, shortcut.watch.get_values(vars(obj)))
 
 
 _undecided: contextvars.ContextVar[dict[int, object] | None] = contextvars.ContextVar(
@@ -436,7 +483,12 @@ _building_traces: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def as_step(evaluate: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap the function with which a search builds one sample and computes its likelihood."""
+    """Wrap the function with which a search builds one sample and computes its likelihood.
+
+    A sample's attributes are right as they are, and a search must be neither slowed nor refused. So
+    a sample may keep, as leaves, what only the host could derive or what nothing could. Such a leaf
+    follows nothing, so `update`, `Parameters` and a derivative refuse the instance.
+    """
 
     @functools.wraps(evaluate)
     def step(*args: Any, **kwargs: Any) -> Any:
@@ -449,7 +501,7 @@ def as_step(evaluate: Callable[..., Any]) -> Callable[..., Any]:
     return step
 
 
-def take(obj: object) -> bool:
+def _take_sample(obj: object) -> bool:
     """Deal with a new instance if it is a sample that may need sparing, and say if it is one."""
     if (undecided := _undecided.get()) is None:
         if trace := _compat.current_trace():
@@ -463,7 +515,7 @@ def take(obj: object) -> bool:
     return bool(markers)
 
 
-def spare(obj: object) -> bool:
+def _spare_sample(obj: object) -> bool:
     """Decide for the class of a sample that is being flattened. Say if it now keeps its values."""
     if (_undecided.get() or {}).pop(id(obj), None) is None:
         return False
@@ -476,7 +528,7 @@ def spare(obj: object) -> bool:
     names = [] if is_quick else sorted(derived)
     markers = dict.fromkeys(map(keep_marker, names), recipes.AS_BUILT)
     classes.findings_of(type(obj)).sample_markers = markers
-    return take(obj)
+    return _take_sample(obj)
 
 
 def _is_moved_alone(value: Any) -> bool:
@@ -488,111 +540,3 @@ def refuse_slopes(obj: object) -> None:
     """Refuse a rebuilt instance that was spared, if a derivative moves its leaves one by one."""
     if running.holds(introspection.stored_attributes(obj), _is_moved_alone):
         recipes.settle(obj, is_to_change=True)
-
-
-_MOST_QUICK_READS = 4096
-
-
-def is_safe_to_keep(value: object) -> bool:
-    """Whether an instance that outlives the running trace may hold the value."""
-    if not _compat.under_trace():
-        return True
-    # Any other kind of object, a closure for one, might hide a tracer.
-    held = jax.tree.leaves(value)
-    return all(leaves.is_plain_data(x) and not running.is_tracer(x) for x in held)
-
-
-def _attach(
-    scratch: Any, obj: object, derived: dict[Any, Any], rules: ClassRules, is_whole: bool
-) -> None:
-    """A derived closure goes on reading the scratch instance, so that must mirror the real one."""
-    for name, value in derived.items():
-        if type(value) is types.MethodType and value.__self__ is scratch:
-            derived[name] = types.MethodType(value.__func__, obj)
-    for name in introspection.stored_attributes(scratch):
-        introspection.remove(scratch, name)
-    for name, value in (derived | introspection.stored_attributes(obj)).items():
-        introspection.store(scratch, name, value)
-    if is_whole and (descriptor := introspection.dict_descriptor(rules.cls)):
-        descriptor.__set__(scratch, descriptor.__get__(obj))
-    if pins := split.pins_of(obj):
-        split.pin(scratch, pins)
-
-
-class _QuickRead(NamedTuple):
-    """How to fill in the instances that share a key of `shortcuts`, while the rules last."""
-
-    shortcut: Shortcut
-    names: tuple[Any, ...]
-    watch: Watch | None
-
-    def fill(self, stored: dict[Any, Any]) -> dict[Any, Any] | None:
-        """The result is None for anything unusual, which the general way then deals with."""
-        made: dict[Any, Any] = {}
-        if running.attempt(lambda: made.update(self.shortcut.made_from(stored))):
-            return None
-        get_inputs = self.shortcut.get_inputs
-        with contextlib.suppress(KeyError, ValueError):
-            if get_inputs(made) == get_inputs(stored):
-                stored.update(derived := {name: made[name] for name in self.names})
-                if self.watch:
-                    note_values(self.watch, tuple([stored[n] for n in self.watch.names]))
-                return derived
-        return None
-
-
-def _quick_read(obj: object, rules: ClassRules, stored: dict[Any, Any]) -> _QuickRead | None:
-    recipe, cls = recipes.recipe_for(obj), type(obj)
-    names = tuple(name for name in recipe.made if name in rules.derived)
-    is_usual = rules is classes.rules_for(obj) and rules.derived.isdisjoint(stored)
-    is_usual &= not (classes.findings_of(cls).draws or rules.told.factories)
-    shortcut = shortcut_for(cls, recipe, stored) if is_usual else None
-    watch = watch_for(rules, [*stored, *names])
-    return _QuickRead(shortcut, names, watch) if shortcut else None
-
-
-def read_quickly(obj: Any, rules: ClassRules, name: str) -> dict[Any, Any] | None:
-    """As `compute`, for an instance of atoms. The result is None for any other."""
-    if not rules.has_only_a_dict or _compat.under_trace():
-        return None
-    stored = obj.__dict__
-    if (key := key_of(stored)) is None:
-        return None
-    if key not in rules.quick_reads:
-        if len(rules.quick_reads) >= _MOST_QUICK_READS:
-            rules.quick_reads.clear()
-        rules.quick_reads[key] = _quick_read(obj, rules, stored)
-    quick: _QuickRead | None = rules.quick_reads.get(key)
-    return quick.fill(stored) if quick and name in quick.names else None
-
-
-def compute(obj: object, name: str) -> dict[Any, Any]:
-    """Derived attributes, among them this one if it is made. What is safe to keep is stored."""
-    cls = type(obj)
-    recipe = recipes.recipe_for(obj)
-    if recipe.problem and not recipes.is_built_per_sample(cls):
-        raise recipe.problem.error(cls)
-    rules = classes.rules_for(obj)
-    inputs = recipes.inputs_of(obj, rules, recipe)
-    items = running.items_in(inputs)
-    if not recipe.can_run or running.holds_placeholders(obj, rules):
-        return {}
-    player = Replayer(cls, recipe, rules.answered)
-    scratch, derived = evaluating.for_all(player, inputs, items, name)
-    stored, trace = introspection.stored_attributes(obj), _compat.current_trace()
-    tracers = list(filter(running.is_tracer, items.values()))
-    # An instance that holds this trace's tracers cannot outlive it, so any more do no harm.
-    may_keep_all = not tracers or any(_compat.trace_of(each) is trace for each in tracers)
-    if recipe.bound:
-        _attach(scratch, obj, derived, rules, may_keep_all)
-    new = {
-        each: value
-        for each, value in derived.items()
-        if each not in stored and (each == name or each in rules.derived)
-        if may_keep_all or is_safe_to_keep(value)
-    }
-    for each, value in new.items():
-        introspection.store(obj, each, value)
-    if new and cls in classes.registered:
-        vouch(obj, stored, new, is_traced=bool(tracers))
-    return derived

@@ -14,13 +14,22 @@ import numpy as np
 
 from sapwood import _compat
 from sapwood._by_id import forget_with
-from sapwood._errors import DeclarationError, listing
+from sapwood._errors import listing
 from sapwood._replay import arguments, evaluating, running, sandbox, study
 from sapwood._replay.arguments import Arguments, Search
-from sapwood._replay.comparing import ABSENT, Comparison
-from sapwood._replay.running import Path
-from sapwood._replay.study import Problem, Recipe, Study, without_replay
-from sapwood._rules import classes, cycles, introspection, leaves, scanning, split, static_keys
+from sapwood._replay.comparing import ABSENT, Comparison, differing
+from sapwood._replay.running import Path, Run, try_run
+from sapwood._replay.study import Problem, Recipe
+from sapwood._rules import (
+    classes,
+    contents,
+    cycles,
+    introspection,
+    leaves,
+    scanning,
+    split,
+    static_keys,
+)
 from sapwood._rules.constructors import constructor_of
 from sapwood._rules.roles import (
     LOOKS_AT_VALUE,
@@ -33,121 +42,19 @@ from sapwood._rules.roles import (
 )
 from sapwood._rules.scanning import Holds
 
-TRACED: Final = "traced"
-
-Signature = dict[Any, Any]
-"""For each attribute, TRACED or what stands for its setting. It keeps no object of the user's."""
-
-
-def available(obj: object, rules: ClassRules) -> dict[Any, Any]:
-    """The attributes that could be arguments. A factory stands for one that is transient."""
-    kept = {name: value for name, value in rules.kept(obj).items() if not is_keep_marker(name)}
-    for name in rules.told.factories.keys() & constructor_of(rules.cls).parameters.keys():
-        kept[name] = rules.told.factories[name]()
-    return kept
-
-
-def _is_traced(role: Role, value: Any) -> bool:
-    has_new_part = role in LOOKS_AT_VALUE and scanning.scan(value) & Holds.UNREGISTERED
-    return bool(has_new_part) or split.decide(role, value).is_traced
-
-
-def signature_of(obj: object, rules: ClassRules, kept: Mapping[Any, Any]) -> Signature:
-    signature: Signature = {}
-    traced_names = introspection.stored_attributes(obj).get(TRACED_NAMES, ())
-    for name, value in kept.items():
-        is_traced = type(value) is float or name in traced_names
-        if not running.is_empty(value) and (is_traced or _is_traced(rules.role_of(name), value)):
-            signature[name] = TRACED
-        elif isinstance(value, int):
-            signature[name] = id(type(value)), int(value)
-        else:
-            key = value if type(value) in leaves.ATOMS else static_keys.key_if_any(value)
-            signature[name] = id(type(value)), hash(key)
-    return signature
-
-
-def without_settings(signature: Signature) -> tuple[Any, ...]:
-    """What instances have in common that differ only in the values of their settings."""
-    return tuple((name, each if each is TRACED else each[0]) for name, each in signature.items())
-
-
 AS_BUILT: Final = "as built"
 """A marker with this value keeps an attribute only for as long as no argument is to change."""
 
-_stored: dict[int, object] = {}
-"""These instances, by id, come from stored data and have yet to be proven."""
-
-
-def note_stored(obj: object) -> None:
-    """If this instance turns out to differ from a replay, it keeps its values."""
-    if type(obj).__weakrefoffset__ and type(obj).__dictoffset__:
-        _stored[id(obj)] = forget_with(obj, _stored)
-
-
-def was_stored(obj: object) -> bool:
-    return id(obj) in _stored
-
-
-def forget(obj: object) -> None:
-    _stored.pop(id(obj), None)
-
-
-def keep(obj: object, names: Iterable[str], marker: object = True) -> None:
-    for name in sorted(names):
-        introspection.store(obj, keep_marker(name), marker)
-    classes.findings_of(type(obj)).version += 1  # Whoever is reading the instance must start again.
-
-
-def kept_as_built(obj: object) -> dict[str, Any]:
-    """The attributes with such a marker, unless an option has since said what they are."""
-    stored = introspection.stored_attributes(obj)
-    names = sorted(classes.rules_of(type(obj)).learnt.intersection(stored))
-    return {name: stored[name] for name in names if stored.get(keep_marker(name)) == AS_BUILT}
-
-
-def _given_among(
-    cls: type, homes: Arguments, stored: Mapping[Any, Any], names: list[Any]
-) -> list[Any]:
-    def is_filled_in(left_out: list[Any]) -> bool:
-        rest = {name: value for name, value in stored.items() if name not in left_out}
-        outcome, agrees = (
-            arguments.try_run(cls, homes.values(rest)),
-            Comparison(digits=2 / 3).agrees,
-        )
-        made = {} if outcome.error else outcome.made
-        return all(agrees(stored[name], made.get(name, ABSENT)) for name in left_out)
-
-    fillable = [name for name in names if is_filled_in([name])]
-    if not is_filled_in(fillable):
-        reason = (
-            f"{listing(fillable)} can be filled in from each other, and any may have been given"
-        )
-        raise Problem({name: stored[name] for name in fillable}, reason, can_derive=True).error(cls)
-    return [name for name in names if name not in fillable]
-
-
-def keep_those_given(
-    obj: object, homes: Arguments, stored: Mapping[Any, Any], names: list[Any]
-) -> bool:
-    """`homes` must take all of the names for arguments. The result says whether any is now kept."""
-    if running.holds(
-        [stored[name] for name in homes.attributes if name in stored], running.is_tracer
-    ):
-        given = names  # There is no telling, and keeping a value is right either way.
-    else:
-        with _compat.outside_any_trace():
-            given = _given_among(type(obj), homes, stored, names)
-    if given:
-        keep(obj, given)
-    return bool(given)
-
-
+_TRACED: Final = "traced"
+_LARGEST_EXAMPLE = 4096
 _MOST_STUDIED = 16
 """Past this many settings, such as labels, instances with the same attributes share a recipe."""
 
-_MOST_KEPT = 4096
-_LARGEST_EXAMPLE = 4096
+_Signature = dict[Any, Any]
+"""For each attribute, `_TRACED` or a digest of its setting. It keeps no object of the user's."""
+
+from_stored_data: dict[int, object] = {}
+"""These instances, by id, have yet to be proven."""
 
 
 class _Studying(threading.local):
@@ -160,24 +67,66 @@ class _Studying(threading.local):
 _studying = _Studying()
 
 
+def _available(obj: object, rules: ClassRules) -> dict[Any, Any]:
+    """The attributes that could be arguments. A factory stands for one that is transient."""
+    kept = {name: value for name, value in rules.kept(obj).items() if not is_keep_marker(name)}
+    for name in rules.told.factories.keys() & constructor_of(rules.cls).parameters.keys():
+        kept[name] = rules.told.factories[name]()
+    return kept
+
+
 def inputs_of(obj: object, rules: ClassRules, recipe: Recipe) -> dict[Any, Any]:
     """The attributes that are arguments."""
-    kept = available(obj, rules)
+    kept = _available(obj, rules)
     return {name: kept[name] for name in recipe.arguments.attributes if name in kept}
+
+
+def holds_placeholders(obj: object, rules: ClassRules) -> bool:
+    """Whether a leaf of the instance is no data, as the axes of a `vmap` are."""
+    stored = introspection.stored_attributes(obj)
+    names = stored.keys() if rules.traces_all else stored.get(TRACED_NAMES, ())
+    held = (item for name in names for item in contents.innermost_items(stored.get(name)))
+    others = [item for item in held if not leaves.is_numeric(item)]
+    if rules.traces_all:  # A field may hold a string or a function for use on the host.
+        return any(type(item) is object or leaves.is_abstract(item) for item in others)
+    is_blanked = any(stored.get(name) is None for name in names)
+    return is_blanked or not all(map(_compat.is_node, others))
+
+
+def _is_traced(role: Role, value: Any) -> bool:
+    has_new_part = role in LOOKS_AT_VALUE and scanning.scan(value) & Holds.UNREGISTERED
+    return bool(has_new_part) or split.decide(role, value).is_traced
+
+
+def _signature_of(obj: object, rules: ClassRules, kept: Mapping[Any, Any]) -> _Signature:
+    """A rebuild changes no signature, whatever it puts in the leaves."""
+    signature: _Signature = {}
+    traced_names = introspection.stored_attributes(obj).get(TRACED_NAMES, ())
+    for name, value in kept.items():
+        is_traced = type(value) is float or name in traced_names
+        if not running.is_empty(value) and (is_traced or _is_traced(rules.role_of(name), value)):
+            signature[name] = _TRACED
+        elif isinstance(value, int):
+            signature[name] = id(type(value)), int(value)
+        else:
+            key = value if type(value) in leaves.ATOMS else static_keys.key_if_any(value)
+            signature[name] = id(type(value)), hash(key)
+    return signature
+
+
+def _without_settings(signature: _Signature) -> tuple[Any, ...]:
+    """What instances have in common that differ only in the values of their settings."""
+    return tuple((name, each if each is _TRACED else each[0]) for name, each in signature.items())
 
 
 def _examples_in(values: Mapping[Any, Any]) -> dict[Path, Any]:
     """These are copies, and of a large array only its start."""
     examples = {}
-    for path, value in running.items_in(dict(values)).items():
+    for path, value in running.items_in(values).items():
         if leaves.is_inexact(value) and np.size(value):
             numbers = np.array(value).ravel()[:_LARGEST_EXAMPLE].copy()
             examples[path] = jax.numpy.asarray(numbers) if isinstance(value, jax.Array) else numbers
     return examples
-
-
-def _is_rebuilt(obj: object, rules: ClassRules) -> bool:
-    return bool(rules.answered) and rules.answered.isdisjoint(introspection.stored_attributes(obj))
 
 
 def _study(obj: object, rules: ClassRules, kept: dict[Any, Any], traced: set[Any]) -> Recipe:
@@ -185,7 +134,8 @@ def _study(obj: object, rules: ClassRules, kept: dict[Any, Any], traced: set[Any
     stored = introspection.stored_attributes(obj)
     derived = {name: value for name, value in stored.items() if name in rules.derived}
     if hasattr(cls, "__del__"):  # A scratch instance's might free what it shares with the real one.
-        return without_replay(rules, kept | derived, sandbox.Stopped("has a __del__ to go with it"))
+        obstacle = sandbox.Stopped("has a __del__ to go with it")
+        return study.without_replay(rules, kept | derived, obstacle)
     if not derived and (recipe := study.recipe_if_plain(cls, kept, traced)):
         return recipe
     homes = arguments.by_name(cls, kept)
@@ -193,17 +143,15 @@ def _study(obj: object, rules: ClassRules, kept: dict[Any, Any], traced: set[Any
     example = {at: x for at, x in defaults.items() if type(x) is float} | findings.example
     concrete = evaluating.with_examples(kept, example)
     held, search = concrete | evaluating.with_examples(derived, {}), Search(cls, concrete, traced)
-    if search.rejects_own_values and _is_rebuilt(obj, rules):
+    is_rebuilt = rules.answered and rules.answered.isdisjoint(stored)
+    if search.rejects_own_values and is_rebuilt:
         # Its numbers may be those of a gradient. That is no fault until an attribute is read.
-        recipe = Recipe(Arguments(homes, {}))
-        recipe.is_provisional = True
-        return recipe
+        return Recipe(Arguments(homes, {}), is_provisional=True)
     if search.base.error:
-        return without_replay(rules, held, search.base.error)
-    recipe = Study(rules, held, search).recipe
-    inputs = {name: held[name] for name in recipe.arguments.attributes}
+        return study.without_replay(rules, held, search.base.error)
+    recipe = study.Study(rules, held, search).recipe
     if recipe.follows or recipe.named or recipe.optional or recipe.unexplained:
-        recipe.example = _examples_in({name: inputs[name] for name in inputs.keys() & traced})
+        recipe.example = _examples_in({n: held[n] for n in traced & {*recipe.arguments.attributes}})
         findings.example = recipe.example | findings.example
     return recipe
 
@@ -223,13 +171,9 @@ def _can_share(recipe: Recipe, cls: type, kept: Mapping[Any, Any]) -> bool:
     steady = set(recipe.made) - {*recipe.arguments.attributes} - recipe.moving
     if steady:
         values = recipe.arguments.values(evaluating.with_examples(kept, recipe.example))
-        one = arguments.try_run(cls, values)
-        other = arguments.try_run(cls, running.mapped(values, running.mover(arguments.NEAR)))
-        agrees = Comparison((one.scratch, other.scratch)).agrees
-        for name in steady:
-            pair = one.made.get(name, ABSENT), other.made.get(name, ABSENT)
-            if one.error or other.error or not agrees(*pair, recipe.noise.get(name, ())):
-                return False
+        one, other = try_run(cls, values), try_run(cls, running.moved(values))
+        if one.error or other.error or differing(one, other, steady, recipe.noise):
+            return False
     # Under other settings, other arguments may move the same attributes.
     recipe.may_follow = {name: set(recipe.arguments.attributes) for name in recipe.may_follow}
     recipe.suits_any_settings = not (recipe.unexplained or recipe.problem)
@@ -237,10 +181,10 @@ def _can_share(recipe: Recipe, cls: type, kept: Mapping[Any, Any]) -> bool:
 
 
 def _new_recipe(
-    obj: object, rules: ClassRules, kept: dict[Any, Any], signature: Signature, like: Recipe | None
+    obj: object, rules: ClassRules, kept: dict[Any, Any], signature: _Signature, like: Recipe | None
 ) -> Recipe:
     cls = type(obj)
-    traced = {name for name, each in signature.items() if each is TRACED}
+    traced = {name for name, each in signature.items() if each is _TRACED}
     _studying.classes.add(cls)
     try:
         with sandbox.sealed, _compat.outside_any_trace():
@@ -248,8 +192,7 @@ def _new_recipe(
                 return like
             recipe = _study(obj, rules, kept, traced)
     except (RecursionError, cycles.TooDeep):  # The flatten will say where the model is too deep.
-        recipe = Recipe(Arguments({}, {}), can_run=False)
-        recipe.is_provisional = True
+        return Recipe(Arguments({}, {}), can_run=False, is_provisional=True)
     finally:
         _studying.classes.discard(cls)
     if not (recipe.problem or recipe.is_provisional):
@@ -265,9 +208,9 @@ def recipe_for(obj: object, rules: ClassRules | None = None, is_real: bool = Tru
     """
     cls, findings = type(obj), classes.findings_of(type(obj))
     rules = (rules or classes.rules_of(cls)).for_instance(obj)
-    kept = available(obj, rules)
+    kept = _available(obj, rules)
     try:
-        signature = signature_of(obj, rules, kept)
+        signature = _signature_of(obj, rules, kept)
     except cycles.TooDeep:
         return Recipe(Arguments({}, {}), can_run=False)
     known = findings.recipes.setdefault(frozenset(rules.told.options.items()), {})
@@ -276,22 +219,20 @@ def recipe_for(obj: object, rules: ClassRules | None = None, is_real: bool = Tru
     is_needless = not constructor_of(cls).exists or rules.is_kept_in_step
     is_needless = is_needless or (not rules.answered and _only_stores(cls, rules, kept))
     is_scratch = cls in _studying.classes or id(obj) in running.under_construction
-    if is_needless or is_scratch or running.holds_placeholders(obj, rules):
+    if is_needless or is_scratch or holds_placeholders(obj, rules):
         recipe = Recipe(Arguments(arguments.by_name(cls, kept), {}), can_run=False)
         recipe.suits_any_settings = is_needless
         return recipe
-    count, latest = known.get(without_settings(signature), (0, None))
+    count, latest = known.get(_without_settings(signature), (0, None))
     recipe = _new_recipe(obj, rules, kept, signature, latest if count >= _MOST_STUDIED else None)
     if not is_real or recipe.is_provisional or (recipe.problem and not is_built_per_sample(cls)):
         return recipe
-    if len(known) > _MOST_KEPT:
-        known.clear()
     # From now on such an instance may keep less, and must still find its recipe.
     dropped = set(filter(rules.is_open, findings.derived | (recipe.named & findings.computed)))
     reduced = {name: each for name, each in signature.items() if name not in dropped}
     for each in [signature, reduced] if recipe.optional.isdisjoint(dropped) else [signature]:
-        known[frozenset(each.items())] = recipe
-        known[without_settings(each)] = count + 1, recipe
+        running.remember(known, frozenset(each.items()), recipe)
+        known[_without_settings(each)] = count + 1, recipe
     return recipe
 
 
@@ -307,43 +248,82 @@ def settle(obj: object, rules: ClassRules | None = None, is_to_change: bool = Fa
     cls, recipe = type(obj), recipe_for(obj, rules)
     if recipe.problem and keep_optional(obj, rules):
         return settle(obj, rules, is_to_change)
-    if recipe.problem and was_stored(obj):
+    if recipe.problem and id(obj) in from_stored_data:
         names = set(filter(classes.rules_for(obj).is_undecided, recipe.problem.values))
         if names:
-            keep(obj, names)
+            _keep(obj, names)
             return settle(obj, rules, is_to_change)
     if recipe.problem and (is_to_change or not is_built_per_sample(cls)):
         raise recipe.problem.error(cls)
     if recipe.problem:
         classes.learn(cls, spared=recipe.problem.values)
-    if is_to_change and (values := kept_as_built(obj)):
+    if is_to_change and (values := _kept_as_built(obj)):
         reason = "this instance keeps the values with which a fitting library built it"
         can_derive = bool(classes.findings_of(cls).sample_markers)
         raise Problem(values, reason, can_derive=can_derive).error(cls)
     return recipe
 
 
-def keep_optional(obj: object, rules: ClassRules | None) -> bool:
-    """Have the instance keep the optional arguments that it was given. Say if there are any."""
+def note_stored(obj: object) -> None:
+    """If this instance turns out to differ from a replay, it keeps its values.
+
+    What its class derives may be a leaf in stored data, and a fit may have moved it.
+    """
+    if type(obj).__weakrefoffset__ and type(obj).__dictoffset__:
+        from_stored_data[id(obj)] = forget_with(obj, from_stored_data)
+
+
+def _keep(obj: object, names: Iterable[str], marker: object = True) -> None:
+    for name in sorted(names):
+        introspection.store(obj, keep_marker(name), marker)
+    classes.findings_of(type(obj)).version += 1  # Whoever is reading the instance must start again.
+
+
+def _kept_as_built(obj: object) -> dict[str, Any]:
+    """The attributes with such a marker, unless an option has since said what they are."""
     stored = introspection.stored_attributes(obj)
-    rules = (rules or classes.rules_of(type(obj))).for_names(stored)
-    names = [n for n in stored if n in classes.findings_of(type(obj)).optional & rules.learnt]
-    if not names or not type(obj).__dictoffset__:
+    names = sorted(classes.rules_of(type(obj)).learnt.intersection(stored))
+    return {name: stored[name] for name in names if stored.get(keep_marker(name)) == AS_BUILT}
+
+
+def keep_optional(obj: object, rules: ClassRules | None) -> bool:
+    """Have the instance keep the optional arguments that it was given. Say if there are any.
+
+    In `Disc(radius, height=None)` the height may be a tenth of the radius. Then it is derived. An
+    instance that was given a height has a value that the constructor would not have filled in.
+    """
+    cls, stored = type(obj), introspection.stored_attributes(obj)
+    rules = (rules or classes.rules_of(cls)).for_names(stored)
+    names = [name for name in stored if name in classes.findings_of(cls).optional & rules.learnt]
+    if not names or not cls.__dictoffset__:
         return False
-    as_if_given = recipe_for(obj, rules.for_names(map(keep_marker, names)))
-    try:
-        return keep_those_given(obj, as_if_given.arguments, stored, names)
-    except DeclarationError:
-        if not keep_if_spared(obj, names):
-            raise
-        return True
+    homes = recipe_for(obj, rules.for_names(map(keep_marker, names))).arguments
+
+    def are_filled_in(left_out: list[Any]) -> bool:
+        rest = {name: value for name, value in stored.items() if name not in left_out}
+        with _compat.outside_any_trace():
+            outcome = try_run(cls, homes.values(rest))
+            made, agrees = {} if outcome.error else outcome.made, Comparison(digits=2 / 3).agrees
+            return all(agrees(stored[name], made.get(name, ABSENT)) for name in left_out)
+
+    # Of tracers there is no telling, and keeping a value is right either way.
+    is_traced = running.holds([stored.get(name) for name in homes.attributes], running.is_tracer)
+    filled = [] if is_traced else [name for name in names if are_filled_in([name])]
+    if len(filled) > 1 and not are_filled_in(filled):
+        if keep_if_spared(obj, names):
+            return True
+        reason = f"{listing(filled)} can be filled in from each other, and any may have been given"
+        raise Problem({name: stored[name] for name in filled}, reason, can_derive=True).error(cls)
+    if given := set(names).difference(filled):
+        _keep(obj, given)
+    return bool(given)
 
 
 def keep_if_spared(obj: object, names: Collection[str]) -> bool:
     """Stored data and a fitting library's instances keep what a replay would not give."""
-    is_stored = was_stored(obj)
+    is_stored = id(obj) in from_stored_data
     if is_spared := bool(names) and (is_stored or is_built_per_sample(type(obj))):
-        keep(obj, names, True if is_stored else AS_BUILT)
+        _keep(obj, names, True if is_stored else AS_BUILT)
     return is_spared
 
 
@@ -353,14 +333,14 @@ def keep_all(obj: object) -> None:
     settle(obj)
     names = classes.rules_for(obj).learnt.intersection(introspection.stored_attributes(obj))
     if names and type(obj).__dictoffset__:
-        keep(obj, names)
+        _keep(obj, names)
 
 
 def note_new_ranks(obj: object, recipe: Recipe) -> None:
     """Take the instance at its word, for those of its numbers whose rank no proof has shown."""
     findings, rules = classes.findings_of(type(obj)), classes.rules_for(obj)
-    if rules.derived and not running.holds_placeholders(obj, rules):
-        ranks = evaluating.ranks_in(running.items_in(inputs_of(obj, rules, recipe)))
+    if rules.derived and not holds_placeholders(obj, rules):
+        ranks = evaluating.ranks_in(inputs_of(obj, rules, recipe))
         findings.add_ranks({path: ranks[path] for path in ranks.keys() - findings.ranks.keys()})
 
 
@@ -370,6 +350,7 @@ def _adopt(obj: object, recipe: Recipe, rules: ClassRules) -> None:
     derived = {name for name in (*recipe.follows, *recipe.optional) if isinstance(name, str)}
     derived = {name for name in derived if rules.is_open(name) or name in findings.derived}
     inputs = set(recipe.arguments.attributes) - recipe.idle if derived or recipe.named else set()
+    computed = recipe.named if rules.derived or rules.derives_all else ()
     classes.learn(
         cls,
         derived=derived,
@@ -377,9 +358,7 @@ def _adopt(obj: object, recipe: Recipe, rules: ClassRules) -> None:
         optional=recipe.optional,
         floats=recipe.floats - rules.floats,
         inputs=inputs,
-        computed={name for name in recipe.named if isinstance(name, str)}
-        if rules.derived or rules.derives_all
-        else set(),
+        computed={name for name in computed if isinstance(name, str)},
         unfilled=recipe.unfilled if isinstance(rules, DataclassRules) else set(),
     )
     findings.drops_arguments |= recipe.drops_arguments
@@ -390,19 +369,19 @@ def _is_of_another_form(old: Any, new: Any) -> bool:
         return bool(old.shape != new.shape[max(new.ndim - old.ndim, 0) :])
     if leaves.is_inexact(old) and leaves.is_numeric(new):
         return False
-    return (
-        not evaluating.have_one_form(old, new)
-        if leaves.is_inexact(new) is leaves.is_inexact(old) and not isinstance(old, int)
-        else old is not new
-    )
+    if isinstance(old, int) or leaves.is_inexact(new) is not leaves.is_inexact(old):
+        return old is not new
+    return not evaluating.have_one_form(old, new)
 
 
 def follow_settings(
     old: Any, new: Any, changed: Collection[Any], replaced: Collection[Any]
 ) -> None:
-    """`new` is a rebuild of `old`, with changes in or below some attributes.
+    """Bring up to date what the constructor makes of a setting, such as `size = 2 * order + 1`.
 
-    What is no longer as the constructor made it, or has been `replaced` too, is a value of its own.
+    That follows no leaf, so it is not derived. Nor is what follows only an array's length or a
+    part's class. `new` is a rebuild of `old`, with changes in or below some attributes. What is not
+    as the constructor made it, or has been `replaced` too, is a value of its own.
     """
     cls, (before, after) = type(old), map(introspection.stored_attributes, (old, new))
     only_moves = all(type(before.get(name)) is type(after.get(name)) is float for name in changed)
@@ -416,20 +395,13 @@ def follow_settings(
         return
     with _compat.outside_any_trace():
         values = (evaluating.with_examples(each, recipe.example) for each in (before, after))
-        runs = [arguments.try_run(cls, recipe.arguments.values(each)) for each in values]
-    if any(each.error for each in runs):
+        was, now = (try_run(cls, recipe.arguments.values(each)) for each in values)
+    if was.error or now.error:
         return
-    agrees = Comparison((runs[0].scratch, runs[1].scratch), digits=2 / 3).agrees
-    for name in recipe.unexplained - recipe.random - {*replaced}:
-        was, is_now = (each.made.get(name, ABSENT) for each in runs)
-        noise = recipe.noise.get(name, ())
-        if (
-            name in after
-            and is_now is not ABSENT
-            and not agrees(was, is_now, noise)
-            and agrees(after[name], was, noise)
-        ):
-            introspection.store(new, name, is_now)
+    names = (recipe.unexplained - recipe.random - {*replaced}) & after.keys() & now.made.keys()
+    own = differing(Run(old, after), was, names, recipe.noise, digits=2 / 3)
+    for name in differing(was, now, names.difference(own), recipe.noise, digits=2 / 3):
+        introspection.store(new, name, now.made[name])
     # Under the new settings more may follow the numbers, and must then be left to the next read.
     new_recipe = settle(new, is_to_change=True)
     for name in (classes.rules_for(new).derived & after.keys()) - {*replaced}:

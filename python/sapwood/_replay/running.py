@@ -4,26 +4,31 @@ import collections
 import contextlib
 import copy
 import itertools
+import operator
 import random
 import traceback
 import types
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from sapwood import _compat
+from sapwood._errors import first_line
 from sapwood._replay import sandbox
 from sapwood._rules import classes, contents, introspection, leaves, libraries, meanings
 from sapwood._rules.constructors import constructor_of
-from sapwood._rules.roles import TRACED_NAMES, ClassRules
 
 Path = tuple[Any, ...]
 Change = Callable[[Any, Path], Any]
+_Value = TypeVar("_Value")
 
-MOST_LINES = 200_000
+_MOST_LINES = 200_000
 """A run with far-fetched arguments is stopped after this many lines."""
+
+NEAR = 0.07
+"""A number is moved by up to this share of itself, so that it is likely to stay valid."""
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _MUTABLE = (set, bytearray, collections.deque, types.SimpleNamespace, list, dict)
@@ -55,9 +60,8 @@ def mapped(
         return mapped(item, change, copies, opens_parts, (*path, key))
 
     if contents.is_plain_tuple(value):
-        new = copies[id(value)] = tuple.__new__(
-            type(value), itertools.starmap(below, enumerate(value))
-        )
+        items = itertools.starmap(below, enumerate(value))
+        new = copies[id(value)] = tuple.__new__(type(value), items)
     elif contents.is_container(value):
         new = copies[id(value)] = value.copy()
         for key, item in list(enumerate(value) if type(value) is list else value.items()):
@@ -83,7 +87,7 @@ def mapped(
 
 
 def items_in(value: Any) -> dict[Path, Any]:
-    """All that `mapped` would change, by its path."""
+    """All that `mapped` would change, by its path. It is that very walk, so the two agree."""
     found: dict[Path, Any] = {}
     mapped(value, lambda item, path: found.setdefault(path, item))
     return found
@@ -99,18 +103,6 @@ def holds(value: Any, is_wanted: Callable[[Any], bool]) -> bool:
 
 def has_floats(value: Any) -> bool:
     return holds(value, leaves.is_inexact)
-
-
-def holds_placeholders(obj: object, rules: ClassRules) -> bool:
-    """Whether a leaf of the instance is no data, as the axes of a `vmap` are."""
-    stored = introspection.stored_attributes(obj)
-    names = stored.keys() if rules.traces_all else stored.get(TRACED_NAMES, ())
-    held = (item for name in names for item in contents.innermost_items(stored.get(name)))
-    others = [item for item in held if not leaves.is_numeric(item)]
-    if rules.traces_all:  # A field may hold a string or a function for use on the host.
-        return any(type(item) is object or leaves.is_abstract(item) for item in others)
-    is_blanked = any(stored.get(name) is None for name in names)
-    return is_blanked or not all(map(_compat.is_node, others))
 
 
 def is_tracer(value: object) -> bool:
@@ -150,22 +142,29 @@ def mover(size: float, moves_ints: bool = False) -> Change:
             is_whole = leaves.is_array(value) and getattr(value.dtype, "kind", "O") in "biu"
             return value ^ (np.arange(value.size) == 0).reshape(value.shape) if is_whole else value
         share = size * next(shares)
-        if not np.ndim(value):
-            return (
-                value * (1 - share) if value != 0 or meanings.meaning_of(value) else value + share
-            )
-        each = share * np.resize(_SHARES, value.shape)
-        if value.ndim == 2 and value.shape[0] == value.shape[1]:  # A covariance stays symmetric.
-            each = (each + each.T) / 2
-        if meanings.meaning_of(value) or np.any(value):
-            return (
-                np.multiply(value, (1 - each).astype(value.dtype))
-                if isinstance(value, np.ndarray)
-                else value * (1 - each).astype(value.dtype)
-            )
-        return value + each.astype(value.dtype)
+        if np.ndim(value):
+            shape, dtype = value.shape, value.dtype
+            each = share * np.resize(_SHARES, shape)
+            if len(shape) == 2 and shape[0] == shape[1]:  # A covariance stays symmetric.
+                each = (each + each.T) / 2
+            if not can_scale(value):
+                return value + each.astype(dtype)
+            # The `*` of an `np.matrix` is no product of entries.
+            multiply: Any = np.multiply if isinstance(value, np.ndarray) else operator.mul
+            return multiply(value, (1 - each).astype(dtype))
+        return value * (1 - share) if can_scale(value) else value + share
 
     return move
+
+
+def can_scale(number: Any) -> bool:
+    """Whether to move the number by a factor. No factor moves a zero, but a unit takes no term."""
+    return bool(meanings.meaning_of(number) or np.any(number))
+
+
+def moved(value: Any) -> Any:
+    """A copy in which each float is a little different."""
+    return mapped(value, mover(NEAR))
 
 
 def with_other_draws(value: Any, _: Path) -> Any:
@@ -180,18 +179,26 @@ def with_other_draws(value: Any, _: Path) -> Any:
     return value
 
 
+def remember(table: dict[Any, Any], key: Any, value: _Value, most: int = 4096) -> _Value:
+    """Add to a table of what can be worked out again, and empty it first if it is full."""
+    if len(table) >= most:
+        table.clear()
+    table[key] = value
+    return value
+
+
 class Run(NamedTuple):
     """One replay. If it failed, `made` has what was stored until then."""
 
     scratch: Any
     made: dict[Any, Any]
-    given: dict[str, Any]  # These are the copies that the constructor got.
-    error: BaseException | None
+    given: Mapping[str, Any] = {}  # These are the copies that the constructor got.
+    error: BaseException | None = None
 
 
 def attempt(action: Callable[[], object], is_far_fetched: bool = False) -> BaseException | None:
     """Run users' code in the sandbox, and return what it raises."""
-    limit = sandbox.at_most(MOST_LINES) if is_far_fetched else contextlib.nullcontext()
+    limit = sandbox.at_most(_MOST_LINES) if is_far_fetched else contextlib.nullcontext()
     with sandbox.sealed:
         try:
             with limit:
@@ -222,13 +229,19 @@ def run(
     return Run(scratch, introspection.stored_attributes(scratch), given, error)
 
 
-def failing_line(cls: type, error: BaseException) -> str:
-    """The innermost line of the class's own code through which the error passed."""
+def try_run(cls: type, values: Mapping[str, Any], is_far_fetched: bool = False) -> Run:
+    """As `run`, but put the random state back, and note if the constructor has used it."""
+    with sandbox.KeptRandomState() as state:
+        outcome = run(cls, values, is_far_fetched=is_far_fetched)
+    classes.findings_of(cls).draws |= state.was_used
+    return outcome
+
+
+def failure(cls: type, error: BaseException) -> str:
+    """The error, with the innermost line of the class's own code through which it passed."""
     files = {method.__code__.co_filename for _, method in introspection.methods_of(cls)}
-    steps = list(traceback.walk_tb(error.__traceback__))
-    own = [step for step in steps if step[0].f_code.co_filename in files] or steps
-    places = traceback.StackSummary.extract(iter(own[-1:]))
-    return "".join(
-        f"{place.filename}, line {place.lineno}" + (f": {place.line}" if place.line else "")
-        for place in places
-    )
+    if not (steps := traceback.extract_tb(error.__traceback__)):
+        return first_line(error)
+    step = ([each for each in steps if each.filename in files] or steps)[-1]
+    text = f": {step.line}" if step.line else ""
+    return f"{step.filename}, line {step.lineno}{text} ({first_line(error)})"

@@ -37,6 +37,7 @@ _SEEDED = (
     (random, ("seed", "Random")),
     (jax.random, ("key", "PRNGKey")),
 )
+_NEVER_STOPPED = frozenset({"jax", "jaxlib", "numpy", "sapwood", *sys.stdlib_module_names})
 
 
 class Stopped(BaseException):
@@ -69,11 +70,8 @@ def _is_harmless(event: str, target: object) -> bool:
         return False
     path, jax_cache = os.fsdecode(target), jax.config.jax_compilation_cache_dir
     is_cache = "__pycache__" in path or bool(jax_cache and path.startswith(jax_cache))
-    return (
-        is_cache
-        or path in (os.devnull, ":memory:")
-        or (event == "os.mkdir" and os.path.isdir(path))
-    )
+    is_there = event == "os.mkdir" and os.path.isdir(path)
+    return is_cache or is_there or path in (os.devnull, ":memory:")
 
 
 def _guard(event: str, args: tuple[Any, ...]) -> None:
@@ -87,7 +85,10 @@ def _guard(event: str, args: tuple[Any, ...]) -> None:
 
 @functools.cache
 def _audit_hook() -> Any:
-    """Python cannot remove a hook, so between replays this one calls an idle C function."""
+    """Python cannot remove a hook, and one that is written in Python slows the whole process.
+
+    So this is a partial, whose function is swapped for an idle C function between replays.
+    """
     hook = functools.partial(operator.is_)
     sys.addaudithook(hook)
     return hook
@@ -117,6 +118,7 @@ _undo: list[Any] = []
 
 def _patch() -> None:
     _audit_hook().__setstate__((_guard, (), None, None))
+    # `catch_warnings` would mute every thread. From Python 3.14 a context may have its own filters.
     filters: Any = getattr(warnings, "_get_filters", lambda: warnings.filters)()
     filters.insert(0, _IGNORE)
     handle = logging.Logger.handle
@@ -195,11 +197,11 @@ class _ShiftsSeeds:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         def shifted(value: Any) -> Any:
-            return (
-                value ^ 1 if _here.shifts_seeds and isinstance(value, int | np.integer) else value
-            )
+            is_seed = _here.shifts_seeds and isinstance(value, int | np.integer)
+            return value ^ 1 if is_seed else value
 
-        kwargs |= {"seed": shifted(kwargs["seed"])} if "seed" in kwargs else {}
+        if "seed" in kwargs:
+            kwargs["seed"] = shifted(kwargs["seed"])
         return self.seeded(*map(shifted, args[:1]), *args[1:], **kwargs)
 
     def __instancecheck__(self, value: object) -> bool:
@@ -253,6 +255,3 @@ def at_most(lines: int) -> Iterator[None]:
         yield
     finally:
         sys.settrace(earlier)
-
-
-_NEVER_STOPPED = frozenset({"jax", "jaxlib", "numpy", "sapwood", *sys.stdlib_module_names})

@@ -11,42 +11,43 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sapwood._errors import DeclarationError, first_line, listing
+from sapwood._errors import DeclarationError, listing
 from sapwood._replay import arguments, caches, running, sandbox
 from sapwood._replay.arguments import Arguments, Home, Search, Slot
-from sapwood._replay.comparing import ABSENT, Comparison, Kind
-from sapwood._replay.running import Path, Run
-from sapwood._rules import classes, contents, introspection, leaves, meanings, scanning
+from sapwood._replay.comparing import ABSENT, Comparison, Kind, is_stored_as_given
+from sapwood._replay.running import Path, Run, can_scale, try_run
+from sapwood._rules import classes, contents, introspection, leaves, scanning
 from sapwood._rules.constructors import constructor_of, literals_in
 from sapwood._rules.roles import ClassRules
 from sapwood._rules.scanning import Holds
 from sapwood._steps import attribute
 
+_FAR = (0.45, 2.3, 0.04, 27.0, -1.0)
+"""A number is also multiplied by each of these, to find a rounding or a branch that it decides."""
 
-def _quoted(cls: type, names: list[Any]) -> str:
-    sites = [attribute(cls, name) for name in names]
-    return repr(sites if sites[1:] else sites[0])
-
-
-def _holds_parameters(value: Any) -> bool:
-    return bool(scanning.scan(value) & (Holds.TRACED | Holds.UNREGISTERED))
-
-
-def _factory(value: Any) -> str:
-    return type(value).__name__ if type(value) in (dict, list) else "lambda: None"
+_MOST_MOVED_FAR = 1000
+_MOST_THRESHOLDS = 6
+_FARTHEST_THRESHOLD = 1e4
 
 
 class Problem(NamedTuple):
+    """Why some attributes of an instance cannot be kept in step."""
+
     values: Mapping[Any, Any]  # These are the attributes in question.
     reason: str
     is_cache: bool = False
     can_derive: bool = False
 
     def error(self, cls: type) -> DeclarationError:
+        def quoted(names: list[Any]) -> str:
+            sites = [attribute(cls, name) for name in names]
+            return repr(sites if sites[1:] else sites[0])
+
         names, is_field = list(self.values), classes.rules_of(cls).traces_all
-        traced = [name for name in names if is_field or _holds_parameters(self.values[name])]
+        parameters = Holds.TRACED | Holds.UNREGISTERED
+        traced = [n for n in names if is_field or scanning.scan(self.values[n]) & parameters]
         options = {"dynamic": traced, "static": [name for name in names if name not in traced]}
-        keep = ", ".join(f"{word}={_quoted(cls, some)}" for word, some in options.items() if some)
+        keep = ", ".join(f"{word}={quoted(some)}" for word, some in options.items() if some)
         message = (
             f"sapwood cannot keep {listing(attribute(cls, name) for name in names)} in step with "
             f"the arguments of {cls.__name__}: {self.reason}. To keep "
@@ -55,72 +56,72 @@ class Problem(NamedTuple):
         )
         if self.can_derive:
             message += (
-                f" To have the constructor compute it, pass derived={_quoted(cls, names)}, without "
+                f" To have the constructor compute it, pass derived={quoted(names)}, without "
                 "any that you gave as an argument."
             )
         if self.is_cache:
-            factories = ", ".join(
-                f"{attribute(cls, n)!r}: {_factory(self.values[n])}" for n in names
-            )
+            makers: dict[type, str] = {dict: "dict", list: "list"}
+            made = {n: makers.get(type(self.values[n]), "lambda: None") for n in names}
+            factories = ", ".join(f"{quoted([name])}: {made[name]}" for name in names)
             message += f" To start it afresh after each transform, pass transient={{{factories}}}."
         return DeclarationError(message)
 
 
 class Recipe:
-    """Each set holds names of attributes.
+    """What a study finds out about one kind of instance. Each set holds names of attributes.
 
     Attributes:
         arguments: How to call the constructor.
         can_run: Whether that works. It is also False if there was no need to try.
+        is_provisional: Whether the constructor has rejected the numbers, so nothing was found.
         problem: Why such an instance is refused, if it is.
         made: What the constructor sets, in its order.
         follows: For each derived attribute, the arguments whose smallest move changes it.
         may_follow: For each that changes at all, also those that decide a far branch.
-        irregular: Those of them that change in more than their numbers.
-        sometimes_float: Those of them that some run has made a float.
+        irregular: What a move has changed in more than its numbers.
+        sometimes_float: What a move has made a float.
+        noise: For each attribute, the places in it that differ although no argument does.
+        random: What is drawn at random.
         bound: The derived attributes that lead back to the instance, as its methods do.
-        caches: Those that a replay only starts afresh.
         optional: The arguments that the constructor fills in from others, if they are left out.
         named: All that `derived=` or `derived=True` can mean here.
         idle: The traced arguments that move nothing.
-        floats: What stands for an argument that is meant to be a float.
-        random: What is drawn at random.
-        constants: The numbers that no argument moves, in a class that takes floats.
-        tables: The arrays and parts that no argument moves, likewise.
-        unfilled: What is still as empty as the constructor left it.
         unexplained: All that the constructor makes, and that is neither an argument nor derived.
-        noise: For each attribute, the places in it that differ from one run to the next.
+        constants: Those of them that are numbers, in a class that takes floats.
+        tables: Those of them that are arrays and parts, likewise.
+        caches: The derived attributes that a replay only starts afresh.
+        floats: What stands for an argument that is meant to be a float.
+        unfilled: What is still as empty as the constructor left it.
         edits_parts: Whether the constructor changes a part that it is given.
         drops_arguments: Whether a replay relies on a default, or on a made-up value.
-        converts_arguments: Whether the constructor stores some values of an argument as others.
+        converts_arguments: Whether a far value was stored as another, as by `min(ratio, 1)`.
         suits_any_settings: Whether instances with other settings need no look.
-        is_provisional: Whether the constructor has rejected the numbers, so nothing was found.
         example: Numbers that the constructor takes together, to stand in for tracers.
-        ways: What `tracing` and `batches` have tried, for arguments of certain shapes.
+        ways: What `evaluating` has tried, for arguments of certain shapes.
     """
 
-    def __init__(self, arguments: Arguments, can_run: bool = True) -> None:
-        self.arguments, self.can_run = arguments, can_run
+    def __init__(self, arguments: Arguments, can_run: bool = True, is_provisional: bool = False):
+        self.arguments, self.can_run, self.is_provisional = arguments, can_run, is_provisional
         self.problem: Problem | None = None
         self.made: tuple[Any, ...] = ()
         self.follows: dict[Any, set[Any]] = {}
         self.may_follow: dict[Any, set[Any]] = {}
         self.irregular: set[Any] = set()
         self.sometimes_float: set[Any] = set()
+        self.noise: dict[Any, dict[Path, Kind]] = {}
+        self.random: set[Any] = set()
         self.bound: set[Any] = set()
-        self.caches: set[Any] = set()
         self.optional: set[Any] = set()
         self.named: set[Any] = set()
         self.idle: set[Any] = set()
-        self.floats: set[Any] = set()
-        self.random: set[Any] = set()
+        self.unexplained: set[Any] = set()
         self.constants: set[Any] = set()
         self.tables: set[Any] = set()
+        self.caches: set[Any] = set()
+        self.floats: set[Any] = set()
         self.unfilled: set[Any] = set()
-        self.unexplained: set[Any] = set()
-        self.noise: dict[Any, dict[Path, Kind]] = {}
-        self.edits_parts = self.drops_arguments = self.suits_any_settings = False
-        self.is_provisional = self.converts_arguments = False
+        self.edits_parts = self.suits_any_settings = False
+        self.drops_arguments = self.converts_arguments = False
         self.example: dict[Path, Any] = {}
         self.ways: dict[Any, Any] = {}
 
@@ -129,10 +130,17 @@ class Recipe:
         """The derived attributes that change with the numbers."""
         return set(self.may_follow)
 
+    def refuse(self, rules: ClassRules, problem: Problem) -> None:
+        """Only the first reason is given, but the fix must settle all that no option has."""
+        unsettled = (n for n in problem.values if rules.is_undecided(n) or n in rules.derived)
+        if values := {name: problem.values[name] for name in unsettled}:
+            first = self.problem or problem._replace(values={})
+            self.problem = first._replace(values={**first.values, **values})
+
 
 def _stores(cls: type, homes: Mapping[Slot, Home], values: Mapping[str, Any]) -> bool:
     """Whether the constructor makes just these homes, each with its argument or its default."""
-    outcome = arguments.try_run(cls, values)
+    outcome = try_run(cls, values)
     expected = {
         home.attribute: outcome.given.get(slot.parameter, arguments.default_of(cls, slot))
         for slot, home in homes.items()
@@ -142,35 +150,27 @@ def _stores(cls: type, homes: Mapping[Slot, Home], values: Mapping[str, Any]) ->
 
 
 def recipe_if_plain(cls: type, kept: Mapping[Any, Any], traced: set[Any]) -> Recipe | None:
+    """The recipe of a constructor that only stores its arguments, which needs no study.
+
+    Names alone cannot show that, since `self.amp = amp * norm(alpha)` has the right ones. So it is
+    run with a new float for each float, and for each other traced argument an object that is good
+    for nothing but being stored. That copies no part and no array.
+    """
     named = arguments.by_name(cls, kept)
     others = kept.keys() - {home.attribute for home in named.values()}
     can_be_keywords = constructor_of(cls).is_open and all(type(name) is str for name in others)
     if others and not can_be_keywords:
         return None
     homes = named | {Slot(name): Home(name) for name in kept if name in others}
-    move = running.mover(arguments.NEAR)
-    marks = {
-        name: move(value, ()) if type(value) is float else object() if name in traced else value
-        for name, value in kept.items()
-    }
+    marks = {name: object() if name in traced else value for name, value in kept.items()}
+    marks |= running.moved({name: value for name, value in kept.items() if type(value) is float})
     given = Arguments(homes, {})
     if not _stores(cls, homes, given.values(marks)):
         return None
     # What is left out might be computed: a keyword that overwrites, or an argument with a default.
     required = {slot: named[slot] for slot in named if arguments.default_of(cls, slot) is ABSENT}
-    if len(required) < len(homes) and not _stores(
-        cls, named, Arguments(required, {}).values(marks)
-    ):
-        return None
-    return Recipe(given)
-
-
-_FAR = (0.45, 2.3, 0.04, 27.0, -1.0)
-"""A number is also multiplied by each of these, to find a rounding or a branch that it decides."""
-
-_MOST_MOVED_FAR = 1000
-_MOST_THRESHOLDS = 6
-_FARTHEST_THRESHOLD = 1e4
+    is_plain = required == homes or _stores(cls, named, Arguments(required, {}).values(marks))
+    return Recipe(given) if is_plain else None
 
 
 def _differences(first: Run, second: Run) -> dict[Any, dict[Path, Kind]]:
@@ -182,57 +182,46 @@ def _differences(first: Run, second: Run) -> dict[Any, dict[Path, Kind]]:
     return found
 
 
-class Moves:
-    """The search must have found a call that works.
+class _Moves:
+    """Moves the arguments that a search has found, and sees which attributes change.
 
-    Attributes:
-        homes: The attributes that are arguments.
-        noise: For each attribute, the places in it that differ although no argument does.
-        random: The attributes whose numbers are drawn at random.
-        bound: Those that lead back to the instance.
-        reshaped: Those that a move has changed in more than their numbers.
-        sometimes_float: Those that a move has made a float.
-        converts: Whether a far value was stored as another, as by `min(ratio, 1)`.
+    What else the runs show goes into the recipe. `homes` has the attributes that are arguments.
     """
 
-    def __init__(self, search: Search, rules: ClassRules) -> None:
-        self.search, self._rules = search, rules
+    def __init__(self, search: Search, rules: ClassRules, recipe: Recipe) -> None:
+        self.search, self.rules, self.recipe = search, rules, recipe
         self.homes = set(search.arguments.attributes)
-        self.reshaped: set[Any] = set()
-        self.sometimes_float: set[Any] = set()
-        self.converts = False
         again = self._with_other_draws(search.values)
-        again = arguments.try_run(search.cls, search.values) if again.error else again
-        self.noise = _differences(search.base, again)
-        kinds = {name: set(self.noise[name].values()) for name in self.noise.keys() - self.homes}
-        self.random = {name for name in kinds if Kind.NUMBERS in kinds[name]}
-        self.bound = {name for name in kinds if Kind.OWNER in kinds[name]} - self.random
+        again = try_run(search.cls, search.values) if again.error else again
+        noise = recipe.noise = _differences(search.base, again)
+        kinds = {name: set(noise[name].values()) for name in noise.keys() - self.homes}
+        recipe.random = {name for name in kinds if Kind.NUMBERS in kinds[name]}
+        recipe.bound = {name for name in kinds if Kind.OWNER in kinds[name]} - recipe.random
 
     def _with_other_draws(self, values: Mapping[str, Any]) -> Run:
         others = running.mapped(values, running.with_other_draws)
         with sandbox.other_draws(self.search.constructor.scopes):
-            return arguments.try_run(self.search.cls, others)
+            return try_run(self.search.cls, others)
 
     def with_all_moved(self, values: Mapping[str, Any], **others: Any) -> Run:
-        moved = running.mapped(values, running.mover(arguments.NEAR))
-        return arguments.try_run(self.search.cls, moved | others)
+        return try_run(self.search.cls, running.moved(values) | others)
 
     def changed(self, outcome: Run, before: Run | None = None) -> set[Any]:
         """The attributes that differ from those of another run, apart from noise."""
-        changed: set[Any] = set()
+        changed, recipe, rules = set[Any](), self.recipe, self.rules
         if outcome.error or (before and before.error):
             return changed
         for name, places in _differences(before or self.search.base, outcome).items():
-            noise = self.noise.get(name, {})
+            noise = recipe.noise.get(name, {})
             found = [(at, kind) for at, kind in places.items() if at not in noise]
-            is_transient = self._rules.is_dropped(name) and name not in self._rules.derived
-            if all(kind is Kind.OWNER for _, kind in found) or is_transient or name in self.random:
+            is_transient = rules.is_dropped(name) and name not in rules.derived
+            if is_transient or name in recipe.random or all(k is Kind.OWNER for _, k in found):
                 continue
             changed.add(name)
             if isinstance(outcome.made.get(name), float):
-                self.sometimes_float.add(name)
+                recipe.sometimes_float.add(name)
             if any(kind is Kind.FORM or (kind is Kind.WHOLE and at) for at, kind in found):
-                self.reshaped.add(name)
+                recipe.irregular.add(name)
         return changed
 
     def by(self, slot: Slot) -> set[Any]:
@@ -242,16 +231,14 @@ class Moves:
         made = self.search.base.made
         if slot in self.search.homes and running.has_floats(self.search.value_of(slot)):
             # The constructor takes no other value, so anything might follow this one.
-            return {n for n in made if running.has_floats(made[n])} - self.homes - self.random
+            others = made.keys() - self.homes - self.recipe.random
+            return {name for name in others if running.has_floats(made[name])}
         return set()
 
     def by_others_once_moved(self, slot: Slot) -> set[Any]:
         """What the stored arguments change once this one has moved. A zero would hide that."""
         for other, outcome in self.search.moves(slot):
-            stored = running.mapped(dict(self.search.kept), running.mover(arguments.NEAR))
-            values = {slot.parameter: self.search.value_of(Slot(slot.parameter))}
-            values = arguments.with_slot(values | self.search.arguments.values(stored), slot, other)
-            return self.changed(arguments.try_run(self.search.cls, values), outcome)
+            return self.changed(self.search.run_with_others_moved(slot, other), outcome)
         return set()
 
     def far(self, slot: Slot, is_size: bool) -> set[Any]:
@@ -264,7 +251,8 @@ class Moves:
             outcome = self.search.run_with(slot, value, True)
             changed |= self.changed(outcome)
             stored = self.search.homes[slot].read(outcome.made)
-            self.converts |= not (outcome.error or arguments.is_stored_as_given(value, stored))
+            if not outcome.error and not is_stored_as_given(value, stored):
+                self.recipe.converts_arguments = True
         return changed
 
     def _far_values(self, slot: Slot, is_size: bool) -> Iterator[Any]:
@@ -275,18 +263,14 @@ class Moves:
         if not numbers or sum(map(np.size, numbers.values())) > _MOST_MOVED_FAR:
             return
         for factor in _FAR[:2] if is_size else _FAR:
-            others = {
-                at: x * factor if meanings.meaning_of(x) or np.any(x) else x + factor
-                for at, x in numbers.items()
-            }
+            others = {at: x * factor if can_scale(x) else x + factor for at, x in numbers.items()}
             yield running.with_items(value, others)
         if isinstance(value, int | float) and not is_size:
             methods = introspection.methods_of(self.search.cls)
             builders = (method for name, method in methods if name.endswith("init__"))
             written = {each for builder in builders for each in literals_in(builder)}
-            near = [
-                each for each in written if abs(each) < _FARTHEST_THRESHOLD * max(abs(value), 1)
-            ]
+            reach = _FARTHEST_THRESHOLD * max(abs(value), 1)
+            near = [each for each in written if abs(each) < reach]
             for each in sorted(near, key=lambda each: (abs(each - value), each))[:_MOST_THRESHOLDS]:
                 yield each + (each - value) * 0.01
 
@@ -294,8 +278,8 @@ class Moves:
         """Whether the argument's home follows the other arguments, if this one is left out."""
         cls, name = self.search.cls, self.search.homes[slot].attribute
         values = {n: value for n, value in self.search.values.items() if n != slot.parameter}
-        without, default = arguments.try_run(cls, values), arguments.default_of(cls, slot)
-        if without.error or arguments.is_stored_as_given(default, without.made.get(name)):
+        without, default = try_run(cls, values), arguments.default_of(cls, slot)
+        if without.error or is_stored_as_given(default, without.made.get(name)):
             return False
         again, moved = self._with_other_draws(values), self.with_all_moved(values)
         is_drawn = again.error or name in _differences(without, again)
@@ -304,7 +288,7 @@ class Moves:
     def unlike(self, held: Mapping[Any, Any], outcome: Run) -> set[Any]:
         """What the instance holds that the run did not make, apart from its arguments."""
         agrees = Comparison(digits=0.5).agrees
-        names = (outcome.made.keys() & held.keys()) - self.homes - self.noise.keys()
+        names = (outcome.made.keys() & held.keys()) - self.homes - self.recipe.noise.keys()
         return {name for name in names if not agrees(held[name], outcome.made[name])}
 
 
@@ -316,16 +300,6 @@ def _has_own_floats(value: Any) -> bool:
 def _is_lone_numbers(value: Any) -> bool:
     items = contents.innermost_items(value)
     return all(leaves.is_numeric(item) and not getattr(item, "ndim", 0) for item in items)
-
-
-def _refuse(recipe: Recipe, rules: ClassRules, problem: Problem) -> None:
-    """Only the first reason is given, but the fix must settle all that no option has."""
-    values = {
-        n: v for n, v in problem.values.items() if rules.is_undecided(n) or n in rules.derived
-    }
-    if values:
-        first = recipe.problem or problem._replace(values={})
-        recipe.problem = first._replace(values={**first.values, **values})
 
 
 def without_replay(rules: ClassRules, held: dict[Any, Any], error: BaseException) -> Recipe:
@@ -341,11 +315,11 @@ def without_replay(rules: ClassRules, held: dict[Any, Any], error: BaseException
     doubtful = {n: v for n, v in others.items() if n in rules.derived or running.has_floats(v)}
     if isinstance(error, sandbox.Stopped):
         reason = f"its constructor {error}, so sapwood will not run it again"
-        _refuse(recipe, rules, Problem(doubtful, reason))
+        recipe.refuse(rules, Problem(doubtful, reason))
     elif rules.derived or any(_has_own_floats(held[name]) for name in homes):
-        failure = f"{running.failing_line(rules.cls, error)} ({first_line(error)})"
+        failure = running.failure(rules.cls, error)
         reason = f"its constructor cannot be run again, and fails at {failure}"
-        _refuse(recipe, rules, Problem(doubtful, reason))
+        recipe.refuse(rules, Problem(doubtful, reason))
     return recipe
 
 
@@ -354,11 +328,9 @@ class Study:
 
     def __init__(self, rules: ClassRules, held: dict[Any, Any], search: Search) -> None:
         self.rules, self.held, self.search, self.made = rules, held, search, search.base.made
-        moves = self.moves = Moves(search, rules)
         recipe = self.recipe = Recipe(search.arguments)
-        recipe.noise, recipe.random, recipe.bound = moves.noise, moves.random, moves.bound
-        recipe.edits_parts, recipe.sometimes_float = search.edits_parts, moves.sometimes_float
-        recipe.made = tuple(self.made)
+        recipe.made, recipe.edits_parts = tuple(self.made), search.edits_parts
+        moves = self.moves = _Moves(search, rules, recipe)
         self.mismatches = moves.unlike(held, search.base)
         self.by_stored = {slot: moves.by(slot) for slot in search.homes}
         self.by_dropped = dict(self._move_dropped())
@@ -379,7 +351,7 @@ class Study:
         # What the constructor makes of floats shows best whether an attribute holds parameters.
         values = self.held if is_cache else self.held | self.made
         problem = Problem({name: values.get(name) for name in names}, reason, is_cache, can_derive)
-        _refuse(self.recipe, self.rules, problem)
+        self.recipe.refuse(self.rules, problem)
 
     def _move_dropped(self) -> Iterator[tuple[Slot, set[Any]]]:
         """For each number that is not stored, the attributes that it moves."""
@@ -469,17 +441,17 @@ class Study:
             is_outranked = home in self.recipe.follows.get(name, ()) and self.rules.is_open(name)
             if is_outranked and arguments.default_of(search.cls, other) is None:
                 values = {n: x for n, x in search.values.items() if n != other.parameter}
-                outcome = arguments.try_run(search.cls, values | {slot.parameter: self.held[name]})
+                outcome = try_run(search.cls, values | {slot.parameter: self.held[name]})
                 if not outcome.error and agrees(self.held[home], outcome.made.get(home)):
                     reason = f"{name} and {home} give each other, and either may have been given"
                     self._refuse([name, home], reason, can_derive=True)
 
     def _follow_far(self) -> None:
         recipe, moves = self.recipe, self.moves
-        settled = moves.homes | moves.random | self.stand_ins | self.rules.fresh.keys()
+        settled = moves.homes | recipe.random | self.stand_ins | self.rules.fresh.keys()
         if self.made.keys() - settled:
             for slot, home in self.search.homes.items():
-                is_size = not moves.reshaped.isdisjoint(self.by_stored[slot])
+                is_size = not recipe.irregular.isdisjoint(self.by_stored[slot])
                 for name in moves.far(slot, is_size) - settled:
                     recipe.may_follow.setdefault(name, set()).add(home.attribute)
             # A product stays at zero for as long as one of its factors does.
@@ -487,8 +459,6 @@ class Study:
                 recipe.may_follow.setdefault(name, set(moves.homes))
         recipe.follows = {name: set() for name in recipe.may_follow} | recipe.follows
         recipe.idle = (moves.homes & self.search.traced).difference(*recipe.may_follow.values())
-        recipe.converts_arguments = moves.converts
-        recipe.irregular = moves.reshaped & recipe.moving
 
     def _find_optional(self) -> None:
         search, cls = self.search, self.search.cls
@@ -522,10 +492,8 @@ class Study:
         """
         search = self.search
         public = {name: value for name, value in search.values.items() if name[0] != "_"}
-        private = {
-            home.attribute for slot, home in search.homes.items() if slot.parameter[0] == "_"
-        }
-        outcome = arguments.try_run(search.cls, public) if private else search.base
+        private = {home.attribute for s, home in search.homes.items() if s.parameter[0] == "_"}
+        outcome = try_run(search.cls, public) if private else search.base
         made = self.made if outcome.error else outcome.made
         homes = self.moves.homes - {name for name in private if running.is_empty(made.get(name, 0))}
         settled = homes | self.stand_ins | self.recipe.follows.keys()
@@ -534,9 +502,7 @@ class Study:
     def _sort_the_rest(self) -> None:
         search, recipe, rules = self.search, self.recipe, self.rules
         is_float = search.constructor.is_float
-        recipe.floats |= {
-            each.attribute for s, each in search.homes.items() if is_float(s.parameter)
-        }
+        recipe.floats |= {at.attribute for s, at in search.homes.items() if is_float(s.parameter)}
         recipe.named = recipe.follows.keys() & self.made.keys()
         values = {slot: search.value_of(slot) for slot in (*search.homes, *self.by_dropped)}
         takes_floats = any(
@@ -564,12 +530,12 @@ class Study:
 
     def _sort_filled(self, filled: dict[Any, Any], is_layer: bool) -> None:
         search, recipe = self.search, self.recipe
-        found = caches.sort_filled(
+        found, doubtful = caches.sort_filled(
             search.cls, self.held, self.made, filled, search.traced, is_layer
         )
-        recipe.caches |= found.caches
-        recipe.follows |= {name: set() for name in found.caches}
-        homes = {s: home for s, home in search.homes.items() if home.attribute not in found.caches}
+        recipe.caches |= found
+        recipe.follows |= {name: set() for name in found}
+        homes = {slot: home for slot, home in search.homes.items() if home.attribute not in found}
         recipe.arguments = Arguments(homes, search.arguments.made_up)
         reason = "that was filled after the constructor had run, and may be a cache that goes stale"
-        self._refuse(found.doubtful, reason, is_cache=True)
+        self._refuse(doubtful, reason, is_cache=True)

@@ -32,7 +32,6 @@ class Findings:
         self.sample_markers: dict[str, str] | None = None
         self.version = 0  # It grows whenever a set does.
         self.recipes: dict[Any, dict[Any, Any]] = {}
-        self.watches: dict[tuple[Any, ...], Any] = {}
 
     def lacks(self, names: Mapping[str, Iterable[Any]]) -> bool:
         return not all(getattr(self, kind).issuperset(some) for kind, some in names.items())

@@ -140,8 +140,7 @@ class ClassRules:
     def take_options(self, told: Told, role_for: Mapping[str, Role]) -> None:
         """Add `register_model`'s options. Only `open_fields` among the declared can be derived."""
         self.told, self.has_only_a_dict = told, introspection.has_only_a_dict(self.cls)
-        self.quick_reads: dict[Any, Any] = {}  # `_replay.proof` fills this.
-        self.precedents: dict[Any, Any] = {}  # `_replay.proof` fills this.
+        self.shortcuts: dict[Any, Any] = {}  # `_replay.proof` fills this.
         self.derives_all = EVERY_OTHER in told.options
         for name, option in told.options.items():
             if option != "derived":
