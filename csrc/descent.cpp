@@ -19,6 +19,19 @@ struct Samples {
 
 thread_local Samples samples;
 
+// Only differences between these numbers count. They do not change with `sys.setrecursionlimit`.
+int recursion_budget() {
+#if PY_VERSION_HEX < 0x030C0000
+  return PyThreadState_Get()->recursion_remaining - PyThreadState_Get()->recursion_limit;
+#elif PY_VERSION_HEX < 0x030E0000
+  return PyThreadState_Get()->c_recursion_remaining;
+#else
+  return 0;
+#endif
+}
+
+int budget_at_import = 0;
+
 }  // namespace
 
 NB_NOINLINE bool is_deep_in_stack() {
@@ -30,6 +43,12 @@ NB_NOINLINE bool is_deep_in_stack() {
   mine.random = mix(mine.random, 1);
   flattens_until_sample = is_deep ? 1 + static_cast<int>(mine.random >> 60) : 32;
   return is_deep;
+}
+
+void init_descent() { budget_at_import = recursion_budget(); }
+
+NB_NOINLINE void restore_recursion_budget() noexcept {
+  for (int lost = budget_at_import - recursion_budget(); lost > 0; --lost) Py_LeaveRecursiveCall();
 }
 
 }  // namespace sapwood

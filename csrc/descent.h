@@ -13,6 +13,8 @@ thread_local
 #endif
     inline int flattens_until_sample = 1;
 
+void init_descent();
+
 // Measures the stack, and sets `flattens_until_sample` again.
 bool is_deep_in_stack();
 
@@ -20,5 +22,11 @@ bool is_deep_in_stack();
 NB_INLINE bool is_time_to_watch() {
   return NB_UNLIKELY(--flattens_until_sample <= 0) && is_deep_in_stack();
 }
+
+// Before Python 3.14, JAX's walk takes a unit of the thread's recursion budget for each level, and
+// does not return the units when an exception passes through it. So a flatten that fails first
+// brings the budget back to what it was at import. That target is absolute, so repeated errors can
+// neither drain the budget nor inflate it without end.
+void restore_recursion_budget() noexcept;
 
 }  // namespace sapwood

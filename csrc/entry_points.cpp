@@ -12,12 +12,6 @@
 namespace sapwood {
 namespace {
 
-NB_NOINLINE void restore_budget() noexcept {
-  nb::error_scope pending;
-  PyObject* result = at_boundary([] { return callbacks.call("restore_budget"); });
-  result ? Py_DECREF(result) : PyErr_Clear();  // The pending error matters more.
-}
-
 nb::object keyed_children(const Aux& aux, nb::handle children) {
   Refs<> pairs;
   size_t index = 0;
@@ -65,7 +59,7 @@ SAPWOOD_INLINES_CALLS PyObject* flatten_entry(PyObject*, PyObject* const* args, 
     if (kWithKeys) children = keyed_children(*flat.aux.aux, children);
     return make_pair(std::move(children), std::move(flat.aux.object));
   });
-  if (NB_UNLIKELY(!result)) restore_budget();
+  if (NB_UNLIKELY(!result)) restore_recursion_budget();
   return result;
 }
 

@@ -4,6 +4,7 @@
 #include <nanobind/stl/optional.h>
 
 #include "children.h"
+#include "descent.h"
 #include "entry_points.h"
 #include "node_class.h"
 #include "plan.h"
@@ -53,6 +54,7 @@ void validate_attributes(nb::handle obj, nb::tuple names) {
 NB_MODULE(_native, module) {
   // JAX's registry and caches keep our objects until the process ends, by design.
   nb::set_leak_warnings(false);
+  init_descent();
   init_statics();
   init_children(module);
   add_entry_points(module);

@@ -23,7 +23,12 @@ NodeClass::NodeClass(PyTypeObject* type, nb::tuple slots, nb::object find_order,
       pins_by_id(callbacks.call("pins_in_class", nb::handle(reinterpret_cast<PyObject*>(type)))),
       has_dict_(has_instance_dict(type)),
       find_order_(find_order) {
-  for (nb::handle slot : slots) slots_.push_back({slot.attr("__name__"), slot_offset(slot, type)});
+  nb::handle cls = reinterpret_cast<PyObject*>(type);
+  for (nb::handle slot : slots) {
+    nb::object name = slot.attr("__name__");
+    slots_.push_back(
+        {name, slot_offset(slot, type), callbacks.call("slot_for", cls, name).is(slot)});
+  }
 }
 
 void NodeClass::start_afresh(nb::object find_order) {
@@ -49,7 +54,19 @@ NB_INLINE void NodeClass::collect(PyObject* obj, Names& names, Values& values) c
       }
     }
   }
-  if (dict) read_dict(dict.ptr(), names, values);
+  if (!dict) return;
+  if (slots_.empty()) return read_dict(dict.ptr(), names, values);
+  Names keys;
+  Values entries;
+  read_dict(dict.ptr(), keys, entries);
+  for (size_t index = 0; index < keys.size(); ++index) {
+    auto hides = [key = keys[index]](const Slot& slot) {
+      return slot.hides_entry && PyUnicode_Check(key) && !PyUnicode_Compare(slot.name.ptr(), key);
+    };
+    if (std::any_of(slots_.begin(), slots_.end(), hides)) continue;
+    names.push_back(keys[index]);
+    values.push_back(entries[index]);
+  }
 }
 
 // Names are compared by address only.

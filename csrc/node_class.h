@@ -86,6 +86,7 @@ class NodeClass {
   struct Slot {
     nb::object name;
     Py_ssize_t offset;
+    bool hides_entry;  // Whether Python reads this slot, and never a `__dict__` entry of its name.
   };
   using Recent = std::array<AttributeOrder, 8>;
 

@@ -7,11 +7,12 @@ adds to the key of JAX's caches, so that every function in the process is traced
 Each private name is therefore fetched by `_private`, when this module is imported.
 """
 
+import contextvars
 import functools
 import pkgutil
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -79,6 +80,7 @@ _for_recording("core:JaxprEqnContext.manager")
 # Newer versions make one object of equal contexts. In older ones only a new equation tells it.
 _interned_context = _private("", "core:current_jaxpr_eqn_context", lacking=[])
 _new_equation: Any = None if _interned_context else _for_recording("core:new_jaxpr_eqn")
+_Result = TypeVar("_Result")
 
 Tracer = jax.core.Tracer
 
@@ -94,9 +96,29 @@ _registry: Any = jax.tree_util.default_registry
 
 # The one-level functions in `jax.tree_util` are newer, and raise for a leaf.
 flatten_one_level: Callable[[Any], tuple[Any, Any] | None] = _registry.flatten_one_level
-# JAX's own annotations for these do not resolve.
-structure: Callable[..., Any] = jax.tree.structure
-flatten: Callable[[Any], tuple[list[Any], Any]] = jax.tree.flatten
+
+is_own_flatten = contextvars.ContextVar("is_own_flatten", default=False)
+"""Whether the running flatten serves one of sapwood's tools, and not a transform."""
+
+
+def own_flatten(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Let the function flatten an instance that holds a unit or a mask, which JAX would lose.
+
+    The tool that calls it keeps such an array whole, or refuses it by its path.
+    """
+
+    def flatten(*args: Any, **options: Any) -> _Result:
+        token = is_own_flatten.set(True)
+        try:
+            return function(*args, **options)
+        finally:
+            is_own_flatten.reset(token)
+
+    return flatten
+
+
+structure: Callable[..., Any] = own_flatten(jax.tree.structure)
+flatten: Callable[..., tuple[list[Any], Any]] = own_flatten(jax.tree.flatten)
 
 
 def flatten_one_level_with_keys(value: Any) -> tuple[Any, Any] | None:

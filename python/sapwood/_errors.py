@@ -4,13 +4,17 @@ Each exception also derives from the builtin that a caller would think of catchi
 the class, the field or path, and a fix. Every layer may import this module.
 """
 
+import contextlib
 import difflib
+import functools
 import itertools
+import os
 import reprlib
 import sys
-import types
 import warnings
 from collections.abc import Iterable
+
+import jax
 
 
 class SapwoodError(Exception):
@@ -53,22 +57,17 @@ class SapwoodWarning(UserWarning):
     """Something works, but probably not as intended."""
 
 
-def modules_on_stack() -> list[str]:
-    """The module of each frame between the caller and the user's own code, innermost first."""
-    modules = []
-    frame: types.FrameType | None = sys._getframe(1)
-    while frame is not None:
-        module = str(frame.f_globals.get("__name__"))
-        if module.partition(".")[0] not in ("sapwood", "jax", "contextlib", "functools"):
-            break
-        modules.append(module)
-        frame = frame.f_back
-    return modules
+_PASSED_OVER = tuple(
+    os.path.dirname(str(path)) + os.sep for path in (__file__, jax.__file__)
+) + tuple(os.path.splitext(module.__file__ or "")[0] for module in (contextlib, functools))
 
 
 def warn(message: str) -> None:
     """Give a warning that points at the user's own line, however deep in a transform we are."""
-    warnings.warn(message, SapwoodWarning, stacklevel=len(modules_on_stack()) + 1)
+    if sys.version_info >= (3, 12):
+        warnings.warn(message, SapwoodWarning, skip_file_prefixes=_PASSED_OVER)
+    else:  # Python 3.11 cannot pass over files, so the warning points at our line.
+        warnings.warn(message, SapwoodWarning, stacklevel=2)
 
 
 def first_line(error: BaseException) -> str:
@@ -102,4 +101,5 @@ def listing(items: Iterable[str], most: int = 6, total: int | None = None) -> st
     """The first few items. If their `total` is given, the others are never made."""
     words = list(items if total is None else itertools.islice(items, most))
     left_out = (len(words) if total is None else total) - most
-    return ", ".join(words[:most]) + f" and {left_out} more" * (left_out > 0)
+    shown = ", ".join(words[:most])
+    return f"{shown} and {left_out} more" if left_out > 0 else shown

@@ -142,3 +142,25 @@ def test_vectors_for_jit_are_whole_wherever_numpy_puts_them(dtype, size):
         np.testing.assert_array_equal(vector, expected, strict=True)
     if sw.backend == "native":  # JAX reads such a vector without a copy.
         assert {vector.ctypes.data % 64 for vector in vectors} == {0}
+
+
+@pytest.mark.parametrize("entry", [1.0, "text"])
+def test_a_slot_is_never_replaced_by_the_entry_that_it_hides(entry):
+    base = type("Slotted", (), {"__slots__": ("x",)})
+    cls = sw.register_model(type("Roomy", (base,), {}))
+    filled, empty = cls(), cls()
+    for obj in (filled, empty):
+        vars(obj).update({"x": entry, "y": 3.0})
+    filled.x = 2.0
+    for _ in range(2):
+        assert (jax.tree.leaves(filled), jax.tree.leaves(empty)) == ([2.0, 3.0], [3.0])
+    assert jax.jit(lambda obj: obj.x)(filled) == sw.update(filled, {"y": 0.0}).x == 2
+    assert not hasattr(jax.tree.map(abs, empty), "x")
+
+
+def test_an_entry_counts_where_a_default_hides_the_slot():
+    base = type("Slotted", (), {"__slots__": ("x",)})
+    obj = sw.register_model(type("Shadowed", (base,), {"x": 0.0}))()
+    base.x.__set__(obj, 5.0)
+    obj.x = 2.0
+    assert jax.jit(lambda obj: obj.x)(obj) == 2

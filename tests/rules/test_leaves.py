@@ -10,7 +10,7 @@ from sapwood._rules import leaves
 
 Metres = type("Metres", (float,), {})
 Scale = enum.Enum("Scale", {"HALF": 0.5}, type=float)
-QUESTIONS = ["is_host_scalar", "is_traced_scalar", "is_scalar", "is_numeric", "can_stack"]
+QUESTIONS = ["is_host_scalar", "is_plain_data", "is_scalar", "is_numeric", "can_stack"]
 
 
 @pytest.mark.parametrize(
@@ -20,14 +20,16 @@ QUESTIONS = ["is_host_scalar", "is_traced_scalar", "is_scalar", "is_numeric", "c
         (1j, "yyyyy"),
         (np.int8(1), "yyyyy"),
         (jnp.bfloat16.dtype.type(1), "yyyyy"),
-        (1, "y-yyy"),
-        (True, "y-yyy"),
+        (1, "yyyyy"),
+        (True, "yyyyy"),
         (Metres(1), "-yyyy"),
         (Scale.HALF, "---yy"),
-        (np.ones(2), "---yy"),
+        (np.ones(2), "-y-yy"),
         (np.datetime64("2000-01-01"), "----y"),
-        ("1", "-----"),
-        (None, "-----"),
+        ("1", "-y---"),
+        (None, "-y---"),
+        (enum.IntEnum("Level", "LOW").LOW, "--yyy"),
+        (object(), "-----"),
     ],
 )
 def test_each_question_has_its_own_answer(value, answers):

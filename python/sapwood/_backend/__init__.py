@@ -13,6 +13,7 @@ import warnings
 
 from jax.tree_util import register_pytree_node
 
+from sapwood import _compat
 from sapwood._backend import callbacks
 from sapwood._backend.interface import (
     CHILD,
@@ -37,6 +38,7 @@ __all__ = [
     "Plan",
     "agrees_with_jax",
     "core",
+    "flatten_node",
     "plan_for",
 ]
 
@@ -80,4 +82,5 @@ def _choose() -> tuple[Backend, str | None]:
 
 core, why_python = _choose()
 name = "python" if why_python else "native"
-plan_for = functools.partial(checked_plan, core)
+plan_for = _compat.own_flatten(functools.partial(checked_plan, core))
+flatten_node = _compat.own_flatten(core.flatten)

@@ -18,9 +18,8 @@ from sapwood._rules.classes import await_registration
 from sapwood._rules.closures import global_functions, harmless_callables
 from sapwood._rules.cycles import MAX_DEPTH, TooDeep, nesting_error
 from sapwood._rules.descent import watch_descent
-from sapwood._rules.introspection import stored_attributes
+from sapwood._rules.introspection import slot_for, stored_attributes
 from sapwood._rules.key_cache import keys_by_id
-from sapwood._rules.recursion_budget import restore_budget
 from sapwood._rules.roles import TRACED_NAMES
 from sapwood._rules.scanning import category_of, scan
 from sapwood._rules.split import pin, pin_holds, pins_in_class

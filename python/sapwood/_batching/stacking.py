@@ -72,9 +72,9 @@ def stack(trees: Iterable[_Tree]) -> _Tree:
     root = Cursor(trees[0])
     leaves = root.leaves()
     plan = plan_for(trees[0])
-    table = []
+    leaves_of, table = _compat.own_flatten(plan.leaves), []
     for index, tree in enumerate(trees):
-        row = plan.leaves(tree)
+        row = leaves_of(tree)
         if row is None and (row := leaves_by_name(root, tree)) is None:
             raise StructureError(
                 f"Cannot stack tree 0 with tree {index}, since only leaves may differ:"

@@ -18,7 +18,7 @@ import jax
 import numpy as np
 
 from sapwood import _compat, _steps
-from sapwood._backend import CHILD, core
+from sapwood._backend import CHILD, flatten_node
 from sapwood._declare import codec
 from sapwood._errors import (
     LeafError,
@@ -259,7 +259,7 @@ def _attributes_of_registered(value: Any, place: _Place) -> list[_Member]:
     static = set()
     if not place.is_static:
         try:  # This also registers the classes that it meets, and learns what is derived.
-            aux = core.flatten(value)[1]
+            aux = flatten_node(value)[1]
         except SapwoodError as error:
             error.add_note(f"It stands at {place.path or 'the root'} of the model to be saved.")
             raise

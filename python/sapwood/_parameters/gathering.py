@@ -85,7 +85,7 @@ class Gatherer:
             raise
 
     def _free_leaves(self, model: Any) -> list[Any]:
-        leaves = self.plan.leaves(model)
+        leaves = _compat.own_flatten(self.plan.leaves)(model)
         if leaves is None:
             leaves = leaves_by_name(self._root, model)
         if leaves is None:

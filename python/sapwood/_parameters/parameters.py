@@ -135,7 +135,10 @@ class Parameters(Generic[_Model]):
         """
         if model is None:
             model = self._model
-        gathered = self._plan.gather(model)
+        try:
+            gathered = self._plan.gather(model)
+        except LeafError:  # It has a unit or a mask, which does no harm in a fixed leaf.
+            gathered = None
         if gathered is not None and (
             len(gathered) == 1 or self._gatherer.complete(gathered[0], gathered[1:])
         ):

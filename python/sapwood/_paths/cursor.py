@@ -14,7 +14,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 from sapwood import _compat, _steps
-from sapwood._backend import CHILD, Layout, core
+from sapwood._backend import CHILD, Layout, core, flatten_node
 from sapwood._declare import registry
 from sapwood._errors import StructureError, brief
 from sapwood._rules import classes, contents, cycles, introspection, unfolding
@@ -80,7 +80,7 @@ class Cursor:
             inner = None if type(self.value) is float else self._open()
             if inner and self.depth >= cycles.MAX_DEPTH:
                 *_, root = self.lineage()
-                cycles.check_cycle(root.value)
+                cycles.check_tree(root.value)
                 raise cycles.too_deep(f"The tree below {self.path[:40]}...")
             if inner and self._repeats.are_many(self.value, len(inner)):
                 *_, root = self.lineage()
@@ -117,7 +117,7 @@ class Cursor:
         return inner
 
     def _open_registered(self) -> "list[Cursor]":
-        children, aux = core.flatten(self.value)
+        children, aux = flatten_node(self.value)
         self.aux = registry.with_orders(
             aux, ()
         )  # `with_children` keeps each dict's order by itself.

@@ -68,7 +68,7 @@ def may_have_repeats(values: Iterable[object]) -> bool:
             pending += introspection.stored_attributes(value).values()
         else:
             pending += contents.container_items(value) or [
-                child for _, child in contents.keyed_contents(value)
+                child for _, child in contents.possible_children(value)
             ]
     return False
 

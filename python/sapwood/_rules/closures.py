@@ -4,7 +4,6 @@ A transform rebuilds the model, but a function goes on reading the objects that 
 of those is a part of the model, gradients would be silently wrong, so `static_keys` refuses it.
 """
 
-import collections
 import functools
 import itertools
 from collections.abc import Iterable
@@ -22,17 +21,18 @@ global_functions: dict[int, object] = {}
 """These are the harmless ones that a module held when they were met, so a cache may keep them."""
 
 
+def _held_by(value: object) -> list[object]:
+    """Containers come last, so that a data set does not hide what stands beside it."""
+    inside = contents.container_items(value) or contents.captured_by(value)
+    nearest = itertools.islice(inside, _MOST_FOLLOWED)
+    held = (item for item in nearest if type(item) not in leaves.NON_FLOAT_ATOMS)
+    return sorted(held, key=contents.is_container)
+
+
 def reachable(start: Iterable[object]) -> list[Any]:
     """These values, and what they lead to through callables, weak references and containers."""
-    reached: dict[int, object] = {}
-    pending = collections.deque(start)
-    while pending and len(reached) < _MOST_FOLLOWED:
-        item = pending.popleft()
-        if id(item) not in reached and type(item) not in leaves.NON_FLOAT_ATOMS:
-            reached[id(item)] = item
-            inside = contents.container_items(item) or contents.captured_by(item)
-            pending += itertools.islice(inside, _MOST_FOLLOWED)
-    return list(reached.values())
+    everything: Iterable[object] = contents.walk(list(start), _held_by)
+    return list(itertools.islice(everything, 1, _MOST_FOLLOWED + 1))
 
 
 def _could_be_a_part(value: object) -> bool:
@@ -66,15 +66,11 @@ def leads_back(value: object, owner: object) -> bool:
 
 def traced_parts(owner: object) -> set[int]:
     """The ids of the owner, and of the parts and containers below it that hold parameters."""
-    ids, pending = set(), [owner]
-    while pending:
-        part = pending.pop()
-        if id(part) in ids:
-            continue
+
+    def inside(part: object) -> Iterable[object] | None:
         if type(part) in classes.registered or (part is owner and classes.is_part(part)):
-            ids.add(id(part))
-            pending += classes.rules_of(type(part)).possible_children(part).values()
-        elif (items := contents.container_items(part)) and scanning.holds_parameters(part):
-            ids.add(id(part))
-            pending += items
-    return ids
+            return classes.rules_of(type(part)).possible_children(part).values()
+        items = contents.container_items(part)
+        return items if items and scanning.holds_parameters(part) else None
+
+    return {id(part) for part in contents.walk(owner, inside) if inside(part) is not None}

@@ -1,18 +1,19 @@
-"""Answers "what is inside this value?" without flattening it.
+"""The one walk over raw values, and the answers to "what is inside this value?" that it takes.
 
-There are four answers, because callers look for different things:
+There are several answers, because callers look for different things:
 
     container_items      the items of a tuple, list or dict, where parameters may hide
     possible_children    whatever JAX might walk into, for walks that must not use the backend
     compared_contents    whatever decides if two static values are the same
     captured_by          whatever a function will go on reading after a transform
 
-To see an instance as the backend really splits it, use a `Cursor` from `_paths`.
+To see a tree with its paths, as the backend really splits it, use a `Cursor` from `_paths`.
 """
 
 import collections
 import dataclasses
 import functools
+import itertools
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -62,16 +63,18 @@ def is_container(value: object) -> bool:
     return container_items(value) is not None
 
 
+def with_items(container: Any, items: Iterable[Any]) -> Any:
+    """A new container like this one, which has these values for its `container_items`."""
+    if isinstance(container, dict):
+        new = container.copy()
+        new.update(zip(container, items, strict=True))
+        return new
+    return list(items) if type(container) is list else tuple.__new__(type(container), items)
+
+
 def innermost_items(value: object) -> Iterator[Any]:
-    """Whatever is left once all containers have been opened, each of them once."""
-    opened, pending = set(), [value]
-    while pending:
-        item = pending.pop()
-        if (items := container_items(item)) is None:
-            yield item
-        elif id(item) not in opened:
-            opened.add(id(item))
-            pending += reversed(list(items))
+    """Whatever is left once all containers have been opened."""
+    return itertools.filterfalse(is_container, walk(value, container_items))
 
 
 def parts_as_keys(keys: Iterable[Any]) -> list[Any]:
@@ -82,32 +85,27 @@ def parts_as_keys(keys: Iterable[Any]) -> list[Any]:
 
 
 def everything_below(value: object) -> Iterator[Any]:
-    """The value and all that JAX might reach from it, each once. A cycle does no harm."""
-    seen, pending = {id(value): value}, [value]
-    while pending:
-        item = pending.pop()
-        yield item
-        if not leaves.is_plain_data(item):
-            for _, child in keyed_contents(item):
-                if id(child) not in seen:
-                    seen[id(child)] = child
-                    pending.append(child)
+    """The value and all that JAX might reach from it."""
+
+    def inside(item: object) -> list[Any] | None:
+        return None if leaves.is_plain_data(item) else [x for _, x in possible_children(item)]
+
+    return walk(value, inside)
 
 
-def keyed_contents(value: Any) -> Iterable[tuple[Any, Any]]:
-    """As `possible_children`, but a dict keeps its own order, so its keys need not be sortable."""
-    if type(value) in DICTS:
-        return tuple(value.items())
-    return enumerate(value) if type(value) in (tuple, list) else possible_children(value)
+def possible_children(value: Any) -> Iterable[tuple[Any, Any]]:
+    """Each value that JAX might walk into, with its name, its index or JAX's key for it.
 
-
-def possible_children(value: object) -> Iterable[tuple[Any, Any]]:
-    """Each value that JAX might walk into, with its attribute name or JAX's key for it.
-
-    A registered instance is read directly, so this is safe while a flatten is failing.
+    A registered instance is read directly, so this is safe while a flatten is failing. A dict
+    keeps its own order, so its keys need not be sortable.
     """
-    if type(value) in classes.registered:
-        return classes.rules_of(type(value)).possible_children(value).items()
+    cls = type(value)
+    if cls in classes.registered:
+        return classes.rules_of(cls).possible_children(value).items()
+    if cls in DICTS:
+        return tuple(value.items())
+    if cls in (tuple, list):
+        return enumerate(value)
     flat = _compat.flatten_one_level_with_keys(value)
     return flat[0] if flat else ()
 

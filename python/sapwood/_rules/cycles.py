@@ -4,14 +4,19 @@ Looking for a cycle costs a walk of its own, so nothing here runs on an ordinary
 calls in once it has grown suspiciously deep.
 """
 
+from collections.abc import Iterator
 from typing import Any, Final
 
-from sapwood import _compat, _steps
+from sapwood import _steps
 from sapwood._errors import StructureError, type_name
-from sapwood._rules import classes, contents
+from sapwood._rules import classes, contents, leaves
 
 MAX_DEPTH: Final = 200
 """sapwood's own walks accept this many levels of nesting. Real models have about ten."""
+
+
+MOST_REPEATED: Final = 10_000_000
+"""Shared parts may add this many values to a tree. JAX visits a part once for each path to it."""
 
 
 class TooDeep(StructureError):
@@ -21,9 +26,13 @@ class TooDeep(StructureError):
         return f"A value contains itself, or is nested more than {MAX_DEPTH} levels deep."
 
 
+def _texts(trail: list[tuple[Any, Any]]) -> list[str]:
+    return [_steps.step_for_key(key).text for _, key in trail]
+
+
 def cycle_error(loop: list[tuple[Any, Any]]) -> StructureError:
     """The loop has each node of the cycle, with the key that leads on to the next one."""
-    steps = [_steps.step_for_key(key).text for _, key in loop]
+    steps = _texts(loop)
     # Start at a fixed member, so that the text does not depend on where the cycle was noticed.
     starts = [at for at, (node, _) in enumerate(loop) if classes.is_part(node)] or [0]
     name, path = min((type_name(loop[at][0]), "".join(steps[at:] + steps[:at])) for at in starts)
@@ -34,26 +43,55 @@ def cycle_error(loop: list[tuple[Any, Any]]) -> StructureError:
     )
 
 
-def check_cycle(root: object) -> None:
-    """Raise if a cycle can be reached from `root`."""
-    trail: list[tuple[Any, Any]] = []
-    stack = [(root, iter(contents.possible_children(root)))]
+def _values_in(value: Any, is_static: bool) -> Iterator[tuple[Any, Any]]:
+    if is_static:
+        return enumerate(contents.compared_contents(value) or ())
+    # A long list of settings is static, so it is not unfolded by being shared.
+    keyed = contents.possible_children(value)
+    return ((key, item) for key, item in keyed if type(item) not in leaves.NON_FLOAT_ATOMS)
+
+
+def check_tree(root: object, cls: type | None = None, name: object = None) -> int:
+    """Raise if the tree has a cycle, or its shared parts unfold too far. Give its depth otherwise.
+
+    This sees each object once. A static value comes with its class and its attribute's name, and
+    may lead back to itself.
+    """
+    is_static = cls is not None
+    trail: list[tuple[Any, Any]] = []  # It has each open node but the last, with the key onwards.
+    stack = [(root, _values_in(root, is_static), 0)]
     depth_of = {id(root): 0}
-    cleared = {}  # It keeps each finished node alive, so that its id is not reused.
+    finished: dict[int, tuple[object, int]] = {}  # A node is kept, so that its id is not reused.
+    count = repeated = deepest = 0
     while stack and len(stack) < 10 * MAX_DEPTH:  # A flatten may make up new children for ever.
-        parent, children = stack[-1]
-        for key, child in children:
-            if id(child) in depth_of:
-                raise cycle_error([*trail, (parent, key)][depth_of[id(child)] :])
-            if id(child) not in cleared and _compat.is_node(child):
-                depth_of[id(child)] = len(stack)
+        parent, values, count_before = stack[-1]
+        for key, value in values:
+            count += 1
+            if id(value) in depth_of and not is_static:
+                raise cycle_error([*trail, (parent, key)][depth_of[id(value)] :])
+            if id(value) in finished:
+                size = finished[id(value)][1]
+                count, repeated = count + size, repeated + size + 1
+                if repeated > MOST_REPEATED:
+                    path = type_name(root) + "".join(_texts([*trail, (parent, key)]))
+                    raise too_large(f"those in {_steps.attribute(cls, name)}" if cls else path)
+            elif not (leaves.is_plain_data(value) or id(value) in depth_of):
+                depth_of[id(value)], deepest = len(stack), max(deepest, len(stack))
                 trail.append((parent, key))
-                stack.append((child, iter(contents.possible_children(child))))
+                stack.append((value, _values_in(value, is_static), count))
                 break
         else:
             stack.pop()
             del trail[-1:], depth_of[id(parent)]
-            cleared[id(parent)] = parent
+            finished[id(parent)] = parent, count - count_before
+    return deepest
+
+
+def too_large(example: str) -> StructureError:
+    return StructureError(
+        f"Shared parts, such as {example}, unfold to more than {MOST_REPEATED:,} values. "
+        "Hold a large shared part in one place, and pass it to the methods that need it."
+    )
 
 
 def too_deep(where: str) -> StructureError:
@@ -66,8 +104,8 @@ def too_deep(where: str) -> StructureError:
 def nesting_error(cls: type, name: object, value: object, owner: object = None) -> StructureError:
     """The error for an attribute whose containers have no bottom."""
     try:
-        check_cycle(owner)
-        check_cycle(value)
+        check_tree(owner)
+        check_tree(value)
     except StructureError as cycle:
         return StructureError(f"In {_steps.attribute(cls, name)}: {cycle}")
     return too_deep(_steps.attribute(cls, name))

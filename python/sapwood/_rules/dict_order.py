@@ -58,9 +58,7 @@ def _in_order(
         return value
     if not isinstance(value, dict):
         items = [_in_order(item, orders, numbers, depth + 1) for item in value]
-        if all(map(operator.is_, items, value)):
-            return value
-        return items if type(value) is list else tuple.__new__(type(value), items)
+        return value if all(map(operator.is_, items, value)) else contents.with_items(value, items)
     keys = (type(value) in _SORTED_BY_JAX and _sorted_keys(value)) or list(value)
     order = orders.pop(next(numbers), ()) if type(value) in _SORTED_BY_JAX else ()
     by_key = {key: _in_order(value[key], orders, numbers, depth + 1) for key in keys}

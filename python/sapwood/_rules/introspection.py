@@ -204,7 +204,14 @@ def read_attributes(obj: object, slots: tuple[Any, ...], descriptor: Any) -> dic
             in_slots[slot.__name__] = slot.__get__(obj)
         except AttributeError:
             continue
-    return in_slots | descriptor.__get__(obj) if descriptor else in_slots
+    if descriptor is None:
+        return in_slots
+    in_dict: dict[Any, Any] = descriptor.__get__(obj)
+    for slot in slots:
+        # Python reads such a slot, even if it is empty, and never the entry that it hides.
+        if slot.__name__ in in_dict and slot_for(type(obj), slot.__name__) is slot:
+            in_dict = {name: value for name, value in in_dict.items() if name != slot.__name__}
+    return in_slots | in_dict
 
 
 def uncached_attributes(obj: object) -> dict[Any, Any]:

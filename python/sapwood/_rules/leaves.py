@@ -1,18 +1,11 @@
 """Answers "is this a number?" for the whole package.
 
-There are several answers, because callers mean different things. From narrow to wide:
-
-    is_host_scalar     exactly a Python or NumPy number; it is safe to copy into a buffer
-    is_traced_scalar   a number that makes an attribute traced: subclasses count, ints do not
-    is_scalar          either of those, or any int
-    is_numeric         anything that `==` compares as numbers, arrays included
-    can_stack          anything that NumPy or JAX can stack, which includes NumPy's dates
-
-Two callers are narrower on purpose, and say why: `jit` packs only the types for which a backend
-has a buffer, and `Parameters` takes only numbers that can vary continuously.
+`_sort_of` puts every value into one sort. Callers mean different things by a number, so each of
+the questions below names the sorts that it accepts.
 """
 
 import enum
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -29,9 +22,23 @@ ATOMS = NON_FLOAT_ATOMS | {float}
 WEAK_TYPES = (float, int, complex)
 """JAX lets the other operand of these Python numbers choose the dtype."""
 
-_PYTHON_NUMBERS = frozenset({*WEAK_TYPES, bool})
-_INEXACT_OR_NUMPY = (float, complex, np.number, np.bool_)
-_STACKABLE = (*WEAK_TYPES, np.generic, np.ndarray, jax.Array)
+
+# The sorts are bits, and no enum, since they are tested for each leaf of a model.
+_OTHER = 1
+_TEXT = 2  # This is None, a string or bytes.
+_HOST_SCALAR = 4  # This is exactly a Python or NumPy number, bools and bfloat16 included.
+_FLOAT_SUBCLASS = 8  # It may carry more than its number, such as a unit.
+_INT_SUBCLASS = 16
+_FLOAT_CHOICE = 32  # An enum's member names a choice, even if it is a float.
+_NUMPY_VALUE = 64  # This is a scalar of NumPy's that is no number, such as a date.
+_ARRAY = 128
+_ARRAY_REFERENCE = 256
+
+_NUMBERS = (float, complex, np.number, np.bool_)
+_sorts: dict[type, int] = dict.fromkeys(NON_FLOAT_ATOMS, _TEXT)
+"""Users' classes are not listed, since that would keep them alive."""
+_sorts |= dict.fromkeys((*WEAK_TYPES, bool), _HOST_SCALAR)
+_sorts |= dict.fromkeys((tuple, list, dict), _OTHER)
 
 
 class Interned:
@@ -42,49 +49,47 @@ LEAF_TYPES = (*WEAK_TYPES, str, bytes, enum.Enum, np.generic, Interned, *_compat
 """Nobody expects JAX to look inside these, or inside their subclasses."""
 
 
-def is_array(value: object) -> bool:
-    return isinstance(value, _compat.ARRAY_TYPES)
+def _sort_of(value: object) -> int:
+    package = str(type(value).__module__).partition(".")[0]
+    if isinstance(value, _compat.ARRAY_TYPES):
+        sort = _ARRAY_REFERENCE if type(value) in _compat.REF_TYPES else _ARRAY
+    elif isinstance(value, np.generic) and package in ("numpy", "ml_dtypes"):
+        is_number = package == "ml_dtypes" or isinstance(value, _NUMBERS)
+        sort = _HOST_SCALAR if is_number else _NUMPY_VALUE
+    elif isinstance(value, _NUMBERS):
+        sort = _FLOAT_CHOICE if isinstance(value, enum.Enum) else _FLOAT_SUBCLASS
+    else:
+        sort = _INT_SUBCLASS if isinstance(value, int) else _OTHER
+    if package in ("numpy", "ml_dtypes", "jax", "jaxlib"):
+        _sorts[type(value)] = sort
+    return sort
+
+
+def _question(sorts: int) -> Callable[[object], bool]:
+    return lambda value: (_sorts.get(type(value)) or _sort_of(value)) & sorts != 0
+
+
+_SCALARS = _HOST_SCALAR | _FLOAT_SUBCLASS | _INT_SUBCLASS
+_ARRAYS = _ARRAY | _ARRAY_REFERENCE
+
+is_array = _question(_ARRAYS)
+is_host_scalar = _question(_HOST_SCALAR)
+"""Whether the value is nothing but its number, so that it is safe to copy into a buffer."""
+is_scalar = _question(_SCALARS)
+is_numeric = _question(_SCALARS | _FLOAT_CHOICE | _ARRAYS)
+"""Whether `==` compares the value as numbers."""
+can_stack = _question(_SCALARS | _FLOAT_CHOICE | _NUMPY_VALUE | _ARRAY)
+is_plain_data = _question(_TEXT | _HOST_SCALAR | _FLOAT_SUBCLASS | _ARRAYS)
+"""Whether the value is an atom, a number or an array, and so hides no other object."""
+
+
+def is_numpy_scalar(value: object) -> bool:
+    return isinstance(value, np.generic) and is_host_scalar(value)
 
 
 def is_abstract(value: object) -> bool:
     """Whether the value only describes an array, as the leaves that `eval_shape` gives do."""
     return isinstance(value, jax.ShapeDtypeStruct | jax.core.ShapedArray)
-
-
-def is_numpy_scalar(value: object) -> bool:
-    """Whether the value is one of NumPy's own numbers, or of a JAX extension such as bfloat16."""
-    if not isinstance(value, np.generic):
-        return False
-    module = type(value).__module__
-    return module == "ml_dtypes" or (module == "numpy" and isinstance(value, _INEXACT_OR_NUMPY))
-
-
-def is_host_scalar(value: object) -> bool:
-    """A subclass does not count, since it may carry more than its number, such as a unit."""
-    return type(value) in _PYTHON_NUMBERS or is_numpy_scalar(value)
-
-
-def is_traced_scalar(value: object) -> bool:
-    """An enum's member does not count even if it is a float, since it names a choice."""
-    is_number = isinstance(value, _INEXACT_OR_NUMPY) or is_numpy_scalar(value)
-    return is_number and not isinstance(value, enum.Enum)
-
-
-def is_scalar(value: object) -> bool:
-    return isinstance(value, int) or is_traced_scalar(value)
-
-
-def is_numeric(value: object) -> bool:
-    return isinstance(value, WEAK_TYPES) or is_traced_scalar(value) or is_array(value)
-
-
-def can_stack(value: object) -> bool:
-    return isinstance(value, _STACKABLE)
-
-
-def is_plain_data(value: object) -> bool:
-    """Whether the value is an atom, a number or an array, and so hides no other object."""
-    return type(value) in ATOMS or is_traced_scalar(value) or is_array(value)
 
 
 def jax_type(leaf: Any) -> Any:

@@ -8,43 +8,19 @@ suspect, and for those of the first instance that splits in each way.
 from collections.abc import Iterator
 from typing import Any
 
-from sapwood._errors import LeafError, StructureError, modules_on_stack, type_name
+from sapwood import _compat
+from sapwood._errors import LeafError, StructureError, type_name
 from sapwood._rules import classes, closures, contents, leaves, meanings
 from sapwood._steps import attribute
-
-_WAYS_INTO_JAX = (
-    "jax",
-    "sapwood._backend",
-    "sapwood._declare",
-    "sapwood._rules",
-    "sapwood._batching.axes",
-    "sapwood._dispatch.jit",
-)
-"""If the user called any other module, that tool keeps units and masks, or refuses them itself."""
-
-
-def _is_entering_jax() -> bool:
-    return modules_on_stack()[-1].startswith(_WAYS_INTO_JAX)
 
 
 def _holds_numbers(value: object) -> bool:
     return any(map(leaves.is_numeric, contents.everything_below(value)))
 
 
-def _in_containers(value: object) -> Iterator[Any]:
-    """The value, and all that its containers hold, each once."""
-    seen, pending = set(), [value]
-    while pending:
-        item = pending.pop()
-        if id(item) not in seen:
-            seen.add(id(item))
-            yield item
-            pending += contents.container_items(item) or ()
-
-
 def parts_used_as_keys(value: object) -> Iterator[Any]:
     """The parts by which the value's dicts and sets look things up, and that a rebuild unmakes."""
-    for item in _in_containers(value):
+    for item in contents.walk(value, contents.container_items):
         if isinstance(item, dict | set | frozenset):
             for part in contents.parts_as_keys(item):
                 if not classes.is_value_class(type(part)) or _holds_numbers(part):
@@ -78,8 +54,8 @@ def look_at_value(owner: object, name: object, value: object) -> None:
                     f"{site} {message} If the keys are no parts of it, pass dynamic={site!r} or "
                     f"static={site!r} to register_model."
                 )
-    for item in filter(meanings.would_lose, _in_containers(value)):
-        if _is_entering_jax() and not may_lose_meaning(owner, name):
+    for item in filter(meanings.would_lose, contents.walk(value, contents.container_items)):
+        if not (_compat.is_own_flatten.get() or may_lose_meaning(owner, name)):
             raise LeafError(
                 f"{meanings.loss(item, site, 'JAX')} If its bare numbers will do, pass "
                 f"dynamic={site!r} to register_model."

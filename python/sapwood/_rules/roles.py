@@ -11,8 +11,7 @@ import types
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, Final, Literal, NamedTuple
 
-import jax
-
+from sapwood import _compat
 from sapwood._errors import DeclarationError
 from sapwood._rules import adapters, constructors, introspection, leaves
 from sapwood._rules.constructors import constructor_of
@@ -370,7 +369,9 @@ class DataclassRules(ClassRules):
     def rerun_post_init(self, obj: Any) -> None:
         """Run `__post_init__`, but keep it from rejecting or converting placeholders."""
         given = introspection.stored_attributes(obj)
-        traced = jax.tree.leaves([given[n] for n in given if self.role_of(n) is Role.TRACED_FIELD])
+        traced, _ = _compat.flatten(
+            [given[name] for name in given if self.role_of(name) is Role.TRACED_FIELD]
+        )
         arrays, scalars = sum(map(leaves.is_array, traced)), sum(map(leaves.is_scalar, traced))
         # Leaves that are all ints are most likely the axes of a `vmap`.
         is_data = arrays + scalars == len(traced) and not all(isinstance(x, int) for x in traced)

@@ -12,10 +12,8 @@ built the instance fixes it.
 from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
-import jax
-
 from sapwood._by_id import forget_with
-from sapwood._rules import classes, introspection, leaves, meanings, static_keys
+from sapwood._rules import classes, contents, introspection, leaves, meanings, static_keys
 from sapwood._rules.roles import LOOKS_AT_VALUE, SPLIT_BY_VALUE, TRACED_NAMES, Role
 from sapwood._rules.scanning import Holds, scan
 
@@ -112,7 +110,7 @@ def is_traced_as_parameter(value: object) -> bool:
 
 def can_pin(value: object) -> bool:
     """Arrays are never static, not even where a model fixes them."""
-    return not any(map(leaves.is_array, jax.tree.leaves(value)))
+    return not any(map(leaves.is_array, contents.everything_below(value)))
 
 
 _pins: dict[type, dict[int, dict[Any, Any]]] = {}

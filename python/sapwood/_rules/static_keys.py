@@ -5,9 +5,9 @@ for 1.0, and misses the edit of a list. `static_key` gives a value a key that is
 reuse is right. The native core keys atoms and plain containers itself, in `csrc/tokens.h`.
 """
 
-import copy
 import functools
 import math
+import operator
 import types
 from typing import Any
 
@@ -227,20 +227,12 @@ def fine_points(value: Any, depth: int = 0) -> object:
 
 def snapshot(value: Any, depth: int = 0) -> Any:
     """A copy that later edits of lists, dicts and sets cannot reach; `value` if it has none."""
-    cls = type(value)
-    if cls is set:
+    if type(value) is set:
         return set(value)
-    items = contents.container_items(value)
-    if items is None:
+    if (items := contents.container_items(value)) is None:
         return value
     if depth > cycles.MAX_DEPTH:
         raise cycles.TooDeep
     copies = [snapshot(item, depth + 1) for item in tuple(items)]
-    if cls is list:
-        return copies
-    if isinstance(value, dict):
-        duplicate = copy.copy(value)
-        duplicate.update(zip(value, copies, strict=True))
-        return duplicate
-    unchanged = all(new is old for new, old in zip(copies, value, strict=True))
-    return value if unchanged else tuple.__new__(cls, copies)
+    is_unchanged = isinstance(value, tuple) and all(map(operator.is_, copies, value))
+    return value if is_unchanged else contents.with_items(value, copies)

@@ -5,14 +5,9 @@ values. Counting them takes a walk of its own, which sees each object once. Othe
 only when they have met many repeats, or have gone on for very long.
 """
 
-from typing import Any, Final
+from typing import Final
 
-from sapwood import _steps
-from sapwood._errors import StructureError, type_name
-from sapwood._rules import contents, cycles, leaves
-
-MOST_REPEATED: Final = 10_000_000
-"""Shared parts may add this many values to a tree."""
+from sapwood._rules import cycles
 
 LONG_WALK: Final = 20_000
 
@@ -35,45 +30,4 @@ class Repeats:
         return self._left <= 0 < before
 
 
-def too_large(example: str) -> StructureError:
-    return StructureError(
-        f"Shared parts, such as {example}, unfold to more than {MOST_REPEATED:,} values. "
-        "Hold a large shared part in one place, and pass it to the methods that need it."
-    )
-
-
-def _inside(value: Any, is_static: bool) -> list[tuple[Any, Any]]:
-    if is_static:
-        return list(enumerate(contents.compared_contents(value) or ()))
-    # A long list of settings is static, so it is not unfolded by being shared.
-    keyed = contents.keyed_contents(value)
-    return [(key, item) for key, item in keyed if type(item) not in leaves.NON_FLOAT_ATOMS]
-
-
-def check_size(root: object, cls: type | None = None, name: object = None) -> None:
-    """Raise if the tree unfolds too far. A static value comes with its class and attribute."""
-    sizes: dict[int, int] = {}
-    kept: list[object] = []  # These must stay alive, so that their ids are not reused.
-    keys: list[Any] = []
-    repeated = 0
-
-    def size_of(value: object) -> int:
-        nonlocal repeated
-        if leaves.is_plain_data(value) or len(keys) > cycles.MAX_DEPTH:
-            return 1
-        if id(value) in sizes:  # In a cycle, which is for others to report, the size is still 0.
-            repeated += sizes[id(value)]
-            if repeated > MOST_REPEATED:
-                path = type_name(root) + "".join(_steps.step_for_key(key).text for key in keys)
-                raise too_large(path if cls is None else f"those in {_steps.attribute(cls, name)}")
-            return sizes[id(value)]
-        kept.append(value)
-        sizes[id(value)], size = 0, 1
-        for key, item in _inside(value, cls is not None):
-            keys.append(key)
-            size += size_of(item)
-            keys.pop()
-        sizes[id(value)] = size
-        return size
-
-    size_of(root)
+MOST_REPEATED, check_size, too_large = cycles.MOST_REPEATED, cycles.check_tree, cycles.too_large

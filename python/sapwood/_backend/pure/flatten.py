@@ -7,12 +7,12 @@ data. `node_class` and `statics` fill those dicts when one of them misses.
 from typing import Any
 
 from sapwood._backend import callbacks
-from sapwood._backend.pure.descent import is_time_to_watch
+from sapwood._backend.pure.descent import is_time_to_watch, restore_recursion_budget
 from sapwood._backend.pure.node_class import node_classes
 from sapwood._backend.pure.proofs import is_proven
 from sapwood._backend.pure.statics import Aux, ReadAgain, recent_aux, remember
 from sapwood._backend.pure.types import harmless_types
-from sapwood._rules import classes, introspection, leaves, recursion_budget
+from sapwood._rules import classes, introspection, leaves
 from sapwood._rules.descent import watch_descent
 
 _can_be_a_key, _are_known_types = leaves.NON_FLOAT_ATOMS.issuperset, harmless_types.issuperset
@@ -66,7 +66,7 @@ def flatten(obj: Any, /) -> tuple[tuple[Any, ...], Aux]:
     except ReadAgain:
         return flatten(obj)
     except BaseException:
-        recursion_budget.restore_budget()
+        restore_recursion_budget()
         raise
     return children, aux
 
