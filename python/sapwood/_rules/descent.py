@@ -14,9 +14,7 @@ from sapwood._errors import type_name
 from sapwood._rules import classes, contents, cycles
 
 _SUSPECT_REFERENCES = 16
-_RESERVED_LEVELS = (
-    200  # JAX can descend until the next look, and an error can be worded.
-)
+_RESERVED_LEVELS = 200  # JAX can descend until the next look, and an error can be worded.
 _is_time_to_probe = itertools.cycle([True, False]).__next__
 
 

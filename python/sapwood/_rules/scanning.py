@@ -100,7 +100,7 @@ def scan(value: Any, depth: int = 0, scanned: set[int] | None = None) -> int:
     if leaves.is_plain_data(value) or cls is jax.ShapeDtypeStruct or _is_node(value):
         return Holds.TRACED
     # JAX also has types for some settings: strings, ints, symbolic sizes and `jnp.float32` itself.
-    if _compat.has_jax_type(cls) and not isinstance(value, int | str | type):
+    if _compat.has_jax_type(cls) and not isinstance(value, int | str | type | enum.Enum):
         return Holds.OTHER if jax.export.is_symbolic_dim(value) else Holds.TRACED
     return Holds.UNREGISTERED if classes.can_register(cls) else Holds.OTHER
 
