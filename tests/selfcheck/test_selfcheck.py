@@ -5,14 +5,14 @@ import pytest
 from support import run_script
 
 import sapwood as sw
+from sapwood import __main__ as selfcheck
 from sapwood._backend import core
-from sapwood._selfcheck import cli, trials
 
 pytestmark = pytest.mark.device
 
 
 def test_json_report(capsys):
-    assert cli.main(["--json"]) == 0
+    assert selfcheck.main(["--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["checks"] == dict.fromkeys(["jit", "grad", "vmap", "packing", "sharding"], "ok")
     assert (report["backend"], report["versions"]["jax"]) == (sw.backend, jax.__version__)
@@ -26,16 +26,14 @@ def test_json_report(capsys):
     "trial", [lambda: ([1.0], [1.01]), lambda: ([float("nan")], [1.0]), lambda: 1 / 0]
 )
 def test_a_wrong_answer_fails_the_job(monkeypatch, capsys, trial):
-    monkeypatch.setattr(trials, "TRIALS", {"planted": trial})
-    assert cli.main([]) == 1
+    monkeypatch.setattr(selfcheck, "TRIALS", {"planted": trial})
+    assert selfcheck.main([]) == 1
     assert "PROBLEM   planted" in capsys.readouterr().out
 
 
 def test_require(tmp_path):
     source = """
         import runpy, sys
-        from sapwood._selfcheck import trials
-        trials.TRIALS.clear()
         sys.argv[1:] = ["--require", "gpu", "--require", "native", "tpu"]
         try:
             runpy.run_module("sapwood", run_name="__main__")
