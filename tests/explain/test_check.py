@@ -1,6 +1,7 @@
 import collections
 import copy
 import dataclasses
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -131,3 +132,40 @@ def test_a_static_value_that_holds_another_part_of_the_tree():
     found = ("source.deflect: it is static, but holds lens,", "psf.weights", "sky.width")
     with raises(sw.CheckError, "3 problems", *found):
         sw.check(model)
+
+
+def test_a_setting_that_is_an_object_is_compared_by_its_contents():
+    def init(self, a, b, shape=lambda x: x):
+        store(self, a, b)
+        self.shape, self.lock, self.method = shape, threading.Lock(), self.__init__
+
+    cls = by_hand(init)
+    assert sw.check(cls(1.0, 2.0)) is None
+    with raises(sw.CheckError, "1 problem", "Hand.shape is", "after a rebuild"):
+        sw.check(cls(1.0, 2.0, lambda x: x**2))
+
+
+@pytest.mark.parametrize(
+    "init",
+    [lambda self, a, b: store(self, b, a), lambda self, a, b: store(self, np.asarray(a), b)],
+)
+def test_an_unflatten_that_swaps_or_wraps_its_placeholders(init):
+    with raises(sw.CheckError, "is edited by a rebuild"):
+        sw.check(by_hand(init)(1.0, 2.0))
+
+
+def test_a_node_is_not_blamed_for_its_parts():
+    inner = by_hand(lambda self, a, b: store(self, a * 2, b))
+
+    def init(self, *parts):
+        self.parts = list(parts)
+
+    outer = by_hand(init, lambda o: (o.parts, None))
+    with raises(sw.CheckError, "2 problems", "[0]: Hand.a rejects", "[0]: Hand.a is edited"):
+        sw.check(outer(inner(1.0, 2.0), 3.0))
+
+
+def test_a_node_of_other_code_at_two_paths():
+    hand = by_hand(store)(1.0, 2.0)
+    with raises(sw.CheckError, "1 problem", "[1]: this Hand is also at [0]"):
+        sw.check([hand, hand])

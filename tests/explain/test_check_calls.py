@@ -129,3 +129,10 @@ def test_a_function_that_relies_on_identity():
     model = Bag(x=2.0)
     with raises(sw.CheckError, "on a rebuilt copy", "identity"):
         sw.check(model, lambda m: m.x * (m is model))
+
+
+@pytest.mark.filterwarnings("ignore:fn never reads")
+def test_a_cache_of_an_entry_that_is_zero():
+    model = Bag(angles=np.array([1.0, 0.0]), store={})
+    with raises(sw.CheckError, "store.shift", "does not follow the parameters"):
+        sw.check(model, lambda m: m.store.setdefault("shift", 1 + m.angles[1]))

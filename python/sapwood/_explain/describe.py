@@ -82,11 +82,9 @@ def _cut(text: str) -> str:
 class Description:
     """What `describe` returns: text when printed, and a table in a notebook."""
 
-    def __init__(
-        self, rows: list[_Row], omitted: int, totals: str, notes: Iterable[str] = ()
-    ) -> None:
+    def __init__(self, rows: list[_Row], footer: Iterable[str]) -> None:
         self._rows = [_Row._make(_Row._fields), *(_Row._make(map(_cut, row)) for row in rows)]
-        self._footer = [f"... and {omitted:,} more rows"] * bool(omitted) + [totals, *notes]
+        self._footer = list(footer)
 
     def __repr__(self) -> str:
         return table_as_text(self._rows, self._footer)
@@ -134,19 +132,19 @@ def _row(cursor: Cursor) -> _Row:
     return _Row(path, "traced", shown, _why(cursor))
 
 
-def _on_the_host(cursor: Cursor) -> list[str]:
+def _on_the_host(cursor: Cursor) -> str | None:
     """A line that says why a transform must call back for this part's derived attributes, if so."""
     obj = cursor.value
     recipe, rules = recipes.recipe_for(obj), classes.rules_for(obj)
     if not (names := recipe.moving & rules.derived):
-        return []
+        return None
     inputs = recipes.inputs_of(obj, rules, recipe)
     way = evaluating.way_for_all_numbers(
         evaluating.Replayer(type(obj), recipe, rules.derived), inputs
     )
     if not way or way.direct >= names:
-        return []
-    return [f"{type_name(obj)}'s constructor runs on the host under a transform: {way.obstacle}"]
+        return None
+    return f"{type_name(obj)}'s constructor runs on the host under a transform: {way.obstacle}"
 
 
 def _dropped_rows(cursor: Cursor) -> Iterator[_Row]:
@@ -159,6 +157,24 @@ def _dropped_rows(cursor: Cursor) -> Iterator[_Row]:
                 path = cursor.path_to(name)
                 shown = show(stored[name]) if name in stored else "computed when it is read"
                 yield _Row(path, "derived" if name in rules.derived else "transient", shown, why)
+
+
+def _leaf_counts(leaf: Any) -> dict[str, int]:
+    if (aval := jax_type(leaf)) is None:
+        return {"opaque": 1}
+    size = math.prod(aval.shape)
+    return {"traced": 1, "numbers": size, "bytes": size * aval.dtype.itemsize if size else 0}
+
+
+def _totals(count: collections.Counter[str]) -> Iterator[str]:
+    if count["rows"] > _MOST_ROWS:
+        yield f"... and {count['rows'] - _MOST_ROWS:,} more rows"
+    derived = f"{count['derived']:,} derived, " if count["derived"] else ""
+    opaque = f", {count['opaque']:,} that jit will refuse" if count["opaque"] else ""
+    yield (
+        f"{count['traced']:,} traced ({count['numbers']:,} numbers, {count['bytes']:,} bytes), "
+        f"{count['static']:,} static, {derived}{count['transient']:,} transient{opaque}"
+    )
 
 
 def describe(tree: Any) -> Description:
@@ -179,30 +195,19 @@ def describe(tree: Any) -> Description:
     """
     rows: list[_Row] = []
     count: collections.Counter[str] = collections.Counter()
-    notes: dict[type, list[str]] = {}
+    notes: dict[type, str | None] = {}
     for cursor in Cursor(tree).walk():
-        if not cursor.is_static and cursor.inner and contents.is_container(cursor.value):
+        if cursor.is_static:
+            count["static"] += 1
+        elif cursor.inner is None:
+            count.update(_leaf_counts(cursor.value))
+        elif cursor.inner and contents.is_container(cursor.value):
             continue  # The paths of its items show it.
         dropped = list(_dropped_rows(cursor))
         if dropped and type(cursor.value) not in notes:
             notes[type(cursor.value)] = _on_the_host(cursor)
         if len(rows) < _MOST_ROWS:
             rows += [_row(cursor), *dropped]
-        count.update([row.role for row in dropped], rows=1 + len(dropped), static=cursor.is_static)
-        if not cursor.is_static and cursor.inner is None:
-            aval = jax_type(cursor.value)
-            size = math.prod(aval.shape) if aval is not None else 0
-            nbytes = size * aval.dtype.itemsize if size else 0
-            count.update(["opaque" if aval is None else "traced"], numbers=size, bytes=nbytes)
-    derived = f"{count['derived']:,} derived, " if count["derived"] else ""
-    totals = (
-        f"{count['traced']:,} traced ({count['numbers']:,} numbers, {count['bytes']:,} bytes), "
-        f"{count['static']:,} static, {derived}{count['transient']:,} transient"
-    )
-    opaque = f", {count['opaque']:,} that jit will refuse" if count["opaque"] else ""
-    return Description(
-        rows[:_MOST_ROWS],
-        max(count["rows"] - _MOST_ROWS, 0),
-        totals + opaque,
-        [line for lines in notes.values() for line in lines],
-    )
+        count.update([row.role for row in dropped], rows=1 + len(dropped))
+    footer = [*_totals(count), *filter(None, notes.values())]
+    return Description(rows[:_MOST_ROWS], footer)

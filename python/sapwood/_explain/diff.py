@@ -110,46 +110,45 @@ def _aux_sides(a: Cursor, b: Cursor) -> tuple[str, str]:
     return _sides(*([value for value in p.aux.values if value is not CHILD] for p in (a, b)))
 
 
-def _side_by_side(first: Cursor, second: Cursor) -> Iterator[tuple[Cursor, Cursor]]:
-    """Each traced place that both trees have, in the order of the first."""
+def _side_by_side(first: Cursor, second: Cursor) -> Iterator[tuple[Cursor, Cursor, bool]]:
+    """Each traced place that both trees have, in the order of the first.
+
+    With it comes whether JAX takes the two for the same node, apart from what is below them.
+    """
     pending = [(first, second)]
     while pending:
         a, b = pending.pop()
-        yield a, b
-        if not a.inner or type(a.value) is not type(b.value):
-            continue
-        if _is_same_node(a, b):
+        left, right = a.inner, b.inner
+        if left is None or right is None or type(a.value) is not type(b.value):
+            yield a, b, False
+        elif len(left) == len(right) and equal_aux(a.aux, b.aux):
+            yield a, b, True
             pending += zip(reversed(a.children), reversed(b.children), strict=True)
         else:
+            yield a, b, False
             named = ((one, b.named(one.step.name)) for one in reversed(a.children))
             pending += ((one, other) for one, other in named if other and not other.is_static)
 
 
-def _is_same_node(a: Cursor, b: Cursor) -> bool:
-    """Whether JAX takes two nodes of one class for the same, apart from what is below them."""
-    return len(a.inner or ()) == len(b.inner or ()) and equal_aux(a.aux, b.aux)
-
-
 def _differences(first: Any, second: Any, compare_leaves: bool) -> Iterator[Difference]:
-    for a, b in _side_by_side(Cursor(first), Cursor(second)):
+    for a, b, is_same in _side_by_side(Cursor(first), Cursor(second)):
         if a.inner is None and b.inner is None:
             yield from _leaf_differences(a, b) if compare_leaves else ()
         elif type(a.value) is not type(b.value):
             left, right = _node_type(a), _node_type(b)
             again = " (another class of that name: was it defined twice?)" if left == right else ""
             yield Difference(a.path, "class", left, right + again)
-        elif not _is_same_node(a, b):
+        elif not is_same:
             found = list(_node_differences(a, b))
             yield from found or [Difference(a.path, "static data", *_aux_sides(a, b))]
         elif isinstance(a.value, dict) and list(a.value) != list(b.value) and a.keeps_order:
             yield Difference(a.path, "key order", _names(a.value), _names(b.value))
 
 
-def _is_same_but_for_order(a: Cursor, b: Cursor) -> bool:
-    if type(a.value) is not type(b.value):
+def _is_only_reordered(a: Cursor, b: Cursor) -> bool:
+    """Whether these are instances of one class that differ only in the order of attributes."""
+    if not a.is_registered or type(a.value) is not type(b.value):
         return False
-    if (is_same := _is_same_node(a, b)) or not a.is_registered:
-        return is_same
     layout, values = a.aux.layout, dict(zip(b.aux.layout.names, b.aux.values, strict=True))
     if values.keys() != set(layout.names):
         return False
@@ -163,10 +162,10 @@ def leaves_by_name(model: Cursor, tree: Any) -> list[Any] | None:
     orders, which JAX takes for two structures.
     """
     found = []
-    for a, b in _side_by_side(model, Cursor(tree)):
+    for a, b, is_same in _side_by_side(model, Cursor(tree)):
         if a.inner is None and b.inner is None:
             found.append(b.value)
-        elif not _is_same_but_for_order(a, b):
+        elif not (is_same or _is_only_reordered(a, b)):
             return None
     return found
 

@@ -55,6 +55,19 @@ class Comparison:
         self._seen = {}
         return dict(self._walk(first, second, ()))
 
+    def same_entries(self, one: Any, other: Any, least_scale: float = 0.0) -> Any:
+        """For each entry of two NumPy arrays of one shape, whether it is the same in both."""
+        with np.errstate(all="ignore"):
+            is_same = (one == other) | ((one != one) & (other != other))
+            if not self._digits or is_same.all():
+                return is_same
+            if inexact := [each.dtype for each in (one, other) if leaves.has_inexact_dtype(each)]:
+                one, other = one.astype(complex), other.astype(complex)
+                scale = np.max(abs(one), initial=least_scale, where=np.isfinite(one))
+                rounding = max(self._epsilon, *map(leaves.epsilon, inexact)) ** self._digits
+                is_same = is_same | (abs(one - other) <= rounding * scale)
+        return is_same
+
     def agrees(self, first: Any, second: Any, ignored: Container[Path] = ()) -> bool:
         if first is second or (type(first) is type(second) is float and first == second):
             return True
@@ -99,13 +112,7 @@ class Comparison:
         if not inexact or {one.dtype.kind, other.dtype.kind} & {*"SUMm"}:
             kind = Kind.NUMBERS if one.ndim else Kind.WHOLE
             return None if np.array_equal(one, other) else kind
-        with np.errstate(all="ignore"):
-            is_same = (one == other) | ((one != one) & (other != other))
-            if self._digits and not is_same.all():
-                one, other = one.astype(complex), other.astype(complex)
-                scale = np.max(abs(one), initial=0, where=np.isfinite(one))
-                rounding = max(self._epsilon, *map(leaves.epsilon, inexact)) ** self._digits
-                is_same = is_same | (abs(one - other) <= rounding * scale)
+        is_same = self.same_entries(one, other)
         return None if is_same.all() else Kind.NUMBERS
 
 
