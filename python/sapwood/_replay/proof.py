@@ -2,6 +2,9 @@
 
 The backend remembers the values that have been proven, and asks again only when they change. So an
 assignment is noticed, and an instance that is as it was costs a digest.
+
+`prove` and `compute` are the general way. A `_Shortcut` does either for an instance of plain
+numbers, and the samples of a search may be spared both.
 """
 
 import collections
@@ -431,7 +434,7 @@ def read_quickly(obj: Any, rules: ClassRules, name: str) -> dict[Any, Any] | Non
     stored = obj.__dict__
     shortcut: _Shortcut | None = rules.shortcuts.get(key)
     if not (shortcut or rules.told.factories) and rules.derived.isdisjoint(stored):
-        # The study may replace the rules, and then this entry goes with the old ones.
+        # The study may replace the rules. Then this entry is dropped along with the old ones.
         shortcut = _Shortcut(recipes.recipe_for(obj), classes.rules_for(obj), stored)
         running.remember(rules.shortcuts, key, shortcut)
     if shortcut and shortcut.can_run and name in shortcut.missing:

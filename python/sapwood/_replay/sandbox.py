@@ -223,7 +223,8 @@ def other_draws(scopes: list[dict[str, Any]]) -> Iterator[None]:
         if id(value) in seeded and type(value) is not _ShiftsSeeds
     ]
     with KeptRandomState():
-        random.seed(random.random()), np.random.seed(np.random.randint(2**31))
+        random.seed(random.random())
+        np.random.seed(np.random.randint(2**31))
         try:
             _here.shifts_seeds = True
             for scope, name, value in places:
@@ -237,7 +238,10 @@ def other_draws(scopes: list[dict[str, Any]]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def at_most(lines: int) -> Iterator[None]:
-    """Stop after so many lines of Python. A far-fetched argument may send a loop on for ever."""
+    """Stop after so many lines of Python. A far-fetched argument may send a loop on for ever.
+
+    Only a trace function can stop a loop on any thread, and at the same point in every run.
+    """
     earlier = sys.gettrace()
 
     def count(frame: types.FrameType, *_: object) -> Callable[..., Any] | None:

@@ -100,7 +100,9 @@ class Recipe:
         ways: What `evaluating` has tried, for arguments of certain shapes.
     """
 
-    def __init__(self, arguments: Arguments, can_run: bool = True, is_provisional: bool = False):
+    def __init__(
+        self, arguments: Arguments, can_run: bool = True, is_provisional: bool = False
+    ) -> None:
         self.arguments, self.can_run, self.is_provisional = arguments, can_run, is_provisional
         self.problem: Problem | None = None
         self.made: tuple[Any, ...] = ()
@@ -388,6 +390,7 @@ class Study:
         return set()
 
     def _follow_stored(self) -> None:
+        """What a stored argument moves is derived, unless it is an argument itself."""
         recipe, homes, follows = self.recipe, self.moves.homes, dict[Any, set[Any]]()
         for slot, moved in self.by_stored.items():
             own = self.search.homes[slot].attribute
@@ -421,9 +424,11 @@ class Study:
             reason = f"{undecided[0]} is all that it keeps of {name}, but also changes with "
             self._refuse(undecided, reason + (others or "the other arguments"))
         self.stand_ins |= moved
-        recipe.floats |= moved if self.search.constructor.is_float(name) else set()
+        if self.search.constructor.is_float(name):
+            recipe.floats |= moved
         for each in moved:
-            recipe.follows.pop(each, None), recipe.may_follow.pop(each, None)
+            recipe.follows.pop(each, None)
+            recipe.may_follow.pop(each, None)
 
     def _refuse_made_up_sizes(self) -> None:
         """A replay with a made-up int could match one instance by chance."""
@@ -447,6 +452,7 @@ class Study:
                     self._refuse([name, home], reason, can_derive=True)
 
     def _follow_far(self) -> None:
+        """A rounding or a branch may hide from a small move that an attribute is derived."""
         recipe, moves = self.recipe, self.moves
         settled = moves.homes | recipe.random | self.stand_ins | self.rules.fresh.keys()
         if self.made.keys() - settled:
@@ -500,6 +506,7 @@ class Study:
         return {n: made.get(n, ABSENT) for n in made | dict(search.kept) if n not in settled}
 
     def _sort_the_rest(self) -> None:
+        """What no argument moves is named by an option, constant, still empty, or filled later."""
         search, recipe, rules = self.search, self.recipe, self.rules
         is_float = search.constructor.is_float
         recipe.floats |= {at.attribute for s, at in search.homes.items() if is_float(s.parameter)}
@@ -514,10 +521,11 @@ class Study:
             is_blank = start is ABSENT or running.is_empty(start)
             if self._is_named(name):
                 recipe.named.add(name)
-                recipe.caches |= {name} if is_blank else set()
+                if is_blank:
+                    recipe.caches.add(name)
             elif rules.is_open(name):
-                is_made = start is not ABSENT and name not in self.moves.homes
-                recipe.unexplained |= {name} if is_made else set()
+                if start is not ABSENT and name not in self.moves.homes:
+                    recipe.unexplained.add(name)
                 if is_blank and running.is_empty(self.held.get(name, ABSENT)):
                     recipe.unfilled.add(name)
                 elif name in search.traced and name not in recipe.random:
