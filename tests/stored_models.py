@@ -65,6 +65,7 @@ def write(folder):
     folder.mkdir()  # never over an earlier release's
     for name, sample in samples().items():
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(sample, 4))
+    (folder / "protocol-2.pickle").write_bytes(pickle.dumps(samples()["marked"], 2))
     write_export(folder)
 
 

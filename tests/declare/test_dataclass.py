@@ -492,3 +492,51 @@ def test_a_stored_treedef_with_a_field_that_has_no_slot_now():
     stored = pickle.dumps(jax.tree.structure(Slotted(1.0))).replace(b"width", b"sigma")
     with raises(sw.DeclarationError, "Slotted", "sigma", "no slots"):
         pickle.loads(stored)
+
+
+@shapes
+@pytest.mark.parametrize("route", ["read", "replace", "cached property"])
+def test_a_transient_default_leaves_no_tracer_behind(options, route):
+    @sw.dataclass(**options)
+    class Model:
+        scale: float
+        grid: jax.Array = sw.field(transient=True, default_factory=lambda: jnp.arange(3.0))
+
+    @sw.dataclass
+    class Holder:
+        @functools.cached_property
+        def model(self):
+            return Model(1.0)
+
+    model, holder = rebuilt(Model(1.0)), Holder()
+    reach = {
+        "read": lambda: model,
+        "replace": functools.cache(lambda: model.replace(scale=2.0)),
+        "cached property": lambda: holder.model,
+    }[route]
+    assert_close(jax.jit(lambda x: x * reach().grid)(2.0) + reach().grid, [0, 3, 6])
+
+
+def test_a_default_that_a_hand_written_constructor_leaves_out_is_no_tracer():
+    @sw.dataclass(init=False)
+    class Model:
+        grid: jax.Array = dataclasses.field(default_factory=lambda: jnp.arange(3.0))
+
+        def __init__(self): ...
+
+    make = functools.cache(Model)
+    assert_close(jax.jit(lambda x: x * make().grid)(2.0) + make().grid, [0, 3, 6])
+
+
+def test_a_fresh_attribute_is_no_tracer():
+    class Stamped:
+        pass
+
+    class Stamps(sw.adapters.Adapter):
+        def fresh_attributes(self, cls):
+            return {"stamp": lambda: jnp.arange(3.0)} if cls is Stamped else {}
+
+    sw.adapters.register_adapter(Stamps())
+    model = sw.register_model(Stamped())
+    make = functools.cache(lambda: rebuilt(model))
+    assert_close(jax.jit(lambda x: x * make().stamp)(2.0) + make().stamp, [0, 3, 6])

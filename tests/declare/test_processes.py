@@ -126,9 +126,53 @@ class Derived(Custom):
         return make, args
 
 
-def test_a_classes_own_pickling_still_runs():
-    sw.register_model([Custom, Derived])
-    assert [pickle.loads(pickle.dumps(cls(1.0))).x for cls in (Custom, Derived)] == [2.0, 2.0]
+class Doubling:
+    def __init__(self, x):
+        self.x = x
+
+    def __getstate__(self):
+        return self.x
+
+    def __setstate__(self, x):
+        self.x = 2 * x
+
+
+class Mixed:
+    __slots__ = ("__dict__", "x")
+
+    def __init__(self, x):
+        self.x, self.y = x, 3.0
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_a_classes_own_pickling_still_runs(protocol):
+    sw.register_model([Custom, Derived, Doubling, Mixed])
+    again = lambda obj: pickle.loads(pickle.dumps(obj, protocol))
+    assert [again(cls(1.0)).x for cls in (Custom, Derived, Doubling)] == [2.0, 2.0, 2.0]
+    assert leaves(again(Mixed(1.0))) == [1.0, 3.0]
+    assert vars(again(object.__new__(Mixed))) == {}
+
+
+def test_every_protocol_registers_the_class_and_keeps_options_and_pins(tmp_path):
+    source = """
+        import pickle, sys, sapwood as sw
+
+        def init(self):
+            self.x, self.step, self.fixed = 1.0, 2.0, 3.0
+
+        for protocol in range(pickle.HIGHEST_PROTOCOL + 1):  # Each has a class of its own.
+            name = f"Peak{protocol}"
+            cls = globals()[name] = type(name, (), {"__init__": init})
+            if sys.argv[1] == "write":
+                peak = sw.register_model(cls(), static="step")
+                sw.adapters.mark(peak, fixed=["fixed"])
+                open(name, "wb").write(pickle.dumps(peak, protocol))
+            else:
+                peak = pickle.load(open(name, "rb"))
+                assert (sw.paths(peak), vars(peak)) == (["x"], vars(cls()))
+    """
+    run_script(tmp_path, source, "write")
+    run_script(tmp_path, source, "read")
 
 
 @pytest.mark.parametrize("protocol", range(2, pickle.HIGHEST_PROTOCOL + 1))

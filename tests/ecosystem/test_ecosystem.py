@@ -266,14 +266,20 @@ def test_flax_serialization(line):
         flax.serialization.from_state_dict(line, {"other": 1})
 
 
-def test_flax_imported_after_the_class_was_registered(tmp_path):
-    source = """
-        import sys, support
-        hooks = lambda: [each for each in sys.meta_path if str(each).startswith("<sapwood.")]
-        assert "flax" not in sys.modules and len(hooks()) == 1
+@pytest.mark.parametrize(
+    "reminder",
+    ["sw.register_model(pair)", "sw.register_model(type('B', (), {}))", "sw.pack(1.0)"],
+)
+def test_flax_imported_after_the_class_was_registered(tmp_path, reminder):
+    source = f"""
+        import sys, pytest, support, sapwood as sw
+        assert "flax" not in sys.modules
+        pair = support.Pair(1, 2)
         from flax import serialization
-        assert hooks() == []
-        assert serialization.to_state_dict(support.Pair(1, 2)) == {"a": 1, "b": 2}
+        with pytest.raises(TypeError, match="Pair"):
+            serialization.to_bytes(pair)
+        {reminder}
+        assert serialization.to_state_dict(pair) == {{"a": 1, "b": 2}}
     """
     run_script(tmp_path, source)
 

@@ -37,6 +37,8 @@ def test_instances_and_treedefs(folder):
     assert_same_tree(load(folder, "instance"), galaxy())
     assert jax.tree.flatten(load(folder, "placeholders")) == ([0, 0, 0], structure(galaxy()))
     assert sw.paths(load(folder, "marked")) == ["flux"]
+    assert sw.paths(load(folder, "protocol-2")) == ["flux"]
+    assert_same_tree(load(folder, "protocol-2"), load(folder, "marked"))
     dropped = load(folder, "dropped")
     assert (dropped.seconds, hasattr(dropped, "handle")) == (30, False)
     assert load(folder, "treedef") == structure(galaxy())
@@ -132,6 +134,8 @@ def test_every_stable_name_is_in_a_stored_file():
         for _, argument, _ in pickletools.genops(path.read_bytes())
         if isinstance(argument, str) and argument.startswith("_v1.")
     }
+    assert b"state" in (TESTS / "stored/v1/protocol-2.pickle").read_bytes()
+    texts.add("_v1.state")  # Protocol 2 spells a dotted name as a call of `getattr`.
     assert texts == {f"_v1.{name}" for name in vars(sw._v1) if not name.startswith("__")}
 
 
@@ -167,6 +171,7 @@ def test_a_fresh_process_needs_no_set_up(folder, tmp_path):
         assert len(jax.tree.leaves(pickle.load(open(sys.argv[1], "rb")))) == 3
     """
     run_script(tmp_path, source, folder / "instance.pickle")
+    run_script(tmp_path, source.replace("== 3", "== 1"), folder / "protocol-2.pickle")
 
 
 @releases

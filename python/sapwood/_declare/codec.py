@@ -1,16 +1,18 @@
-"""Writes static values as JSON, and reads them back: for exports, and for the files of `save`.
+"""Writes registered classes down for other libraries, and reads them back.
 
-This is a stored format, which `docs/stored-data.md` specifies; its word "record" means an object
-that is stored attribute by attribute. Decoding imports nothing, and calls no code that the data
-names.
+`dump` turns a static value into JSON, and a `Decoder` turns that back. `jax.export` stores aux data
+this way, and `save` stores settings. `teach_export` and `teach_flax` tell those two libraries of a
+class. `Packing` is here because an export may hold one.
+
+All of this is a stored format, which `docs/stored-data.md` specifies; its word "record" means an
+object that is stored attribute by attribute. Decoding imports nothing, and calls no code that the
+data names.
 """
 
 import contextlib
 import dataclasses
 import enum
 import functools
-import importlib.machinery
-import importlib.util
 import json
 import sys
 import types
@@ -22,12 +24,11 @@ import jax
 import jax.export
 import numpy as np
 
-from sapwood import _steps
 from sapwood._backend import CHILD, Aux, core
 from sapwood._errors import FormatError, StaticValueError, StructureError, brief, listing, type_name
 from sapwood._locks import registry_lock
 from sapwood._rules import classes, dict_order, introspection, leaves, roles, static_keys
-from sapwood._steps import attribute
+from sapwood._steps import attribute, step_for_key
 from sapwood._stored import stable
 
 Entry = tuple[str, tuple[int, ...], bool] | None
@@ -46,7 +47,10 @@ Members = tuple[list[int], tuple[Piece, ...]]
 
 
 class Packing(leaves.Interned):
-    """Equal packings are one object, so that a compiled call compares only an address."""
+    """The static half of a `Packed`: where each leaf of one structure went.
+
+    Equal packings are one object, so that a compiled call compares only an address.
+    """
 
     def __init__(self, treedef: Any, entries: tuple[Entry, ...]) -> None:
         self.treedef, self.entries = treedef, entries
@@ -59,7 +63,9 @@ class Packing(leaves.Interned):
 
     def __repr__(self) -> str:
         def shown(entry: Entry) -> str:
-            return f"{'weak ' * entry[2]}{entry[0]}{list(entry[1])}" if entry else "unpacked"
+            if entry is None:
+                return "unpacked"
+            return f"{'weak ' if entry[2] else ''}{entry[0]}{list(entry[1])}"
 
         tree = str(self.treedef).removeprefix("PyTreeDef(").removesuffix(")")
         return f"<{listing(dict.fromkeys(map(shown, self.entries)), 3)} in {tree}>"
@@ -80,13 +86,10 @@ def _fine_points(treedef: Any) -> tuple[Any, ...]:
 
 @stable("packing")
 def packing_for(treedef: Any, entries: tuple[Entry, ...]) -> Packing:
+    teach_flax()  # A program may use `Packed`, and never register a class.
     key = treedef, entries, _fine_points(treedef)
-    with registry_lock:  # The key may have a user's `==`.
-        packing = _packings.get(key)
-        if packing is None:
-            packing = _packings[key] = Packing(treedef, entries)
-            catch_up()  # A program may use `Packed`, and never register a class.
-        return packing
+    with registry_lock:  # Comparing keys may run a user's code.
+        return _packings.get(key) or _packings.setdefault(key, Packing(treedef, entries))
 
 
 VERSION = 1
@@ -285,12 +288,13 @@ class Decoder(NamedTuple):
         }
         if not all(type(name) is str and not name.startswith("__") for name in computed):
             raise ValueError("the derived attributes are not a list of names")
-        told = {
+        learnt = {
             "computed": computed,
             "ranks": checked_ranks(ranks or {}),
             "orders": self.value(orders),
         }
-        return self.load_aux(cls, {key: each for key, each in told.items() if each}, names, statics)
+        learnt = {key: each for key, each in learnt.items() if each}
+        return self.load_aux(cls, learnt, names, statics)
 
     def tree(self, data: Any) -> Any:
         """A tree of the stored structure, with placeholders for leaves."""
@@ -348,7 +352,7 @@ def _serialized_name(cls: type) -> str:
     return name if count == 1 else f"{name}#{count}"
 
 
-def add_class(cls: type, load_aux: LoadAux) -> None:
+def teach_export(cls: type, load_aux: LoadAux) -> None:
     with contextlib.suppress(ValueError):  # If the user has registered it, their way stays.
         jax.export.register_pytree_node_serialization(
             cls,
@@ -358,22 +362,23 @@ def add_class(cls: type, load_aux: LoadAux) -> None:
         )
 
 
-_MODULE = "flax.serialization"
+_FLAX = "flax.serialization"
+_known_to_flax: set[type] = set()
 
 
 def _children_and_aux(obj: Any) -> tuple[dict[str, Any], Any]:
     """The names are checkpoint keys, and so a stored format."""
     keyed, aux = core.flatten_with_keys(obj)
-    return {str(_steps.step_for_key(key).name): child for key, child in keyed}, aux
+    return {str(step_for_key(key).name): child for key, child in keyed}, aux
 
 
 def _to_state(obj: Any) -> dict[str, Any]:
-    convert = sys.modules[_MODULE].to_state_dict
+    convert = sys.modules[_FLAX].to_state_dict
     return {name: convert(child) for name, child in _children_and_aux(obj)[0].items()}
 
 
 def _from_state(target: Any, state: Mapping[str, Any]) -> Any:
-    flax, (children, aux) = sys.modules[_MODULE], _children_and_aux(target)
+    flax, (children, aux) = sys.modules[_FLAX], _children_and_aux(target)
     if children.keys() != state.keys():
         raise StructureError(
             f"Cannot restore {type(target).__name__} at {flax.current_path()}: it has "
@@ -383,50 +388,15 @@ def _from_state(target: Any, state: Mapping[str, Any]) -> Any:
     return core.unflatten(aux, [flax.from_state_dict(v, state[n], n) for n, v in children.items()])
 
 
-_taught: set[type] = set()
+def teach_flax() -> None:
+    """Give Flax the classes that it lacks, if the program has imported it. sapwood never does.
 
-
-def _teach(flax: Any) -> None:
-    for cls in set(classes.registered) - _taught:
-        with contextlib.suppress(ValueError):  # If the user has a handler, it stays.
-            flax.register_serialization_state(cls, _to_state, _from_state)
-        _taught.add(cls)
-    if _after_import in sys.meta_path:
-        # The list is replaced, since other threads may be going through it in an import.
-        sys.meta_path = [finder for finder in sys.meta_path if finder is not _after_import]
-
-
-class _AfterImport:
-    """An import hook that acts on the one module, and passes over all others."""
-
-    is_searching = False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != _MODULE or self.is_searching:
-            return None
-        self.is_searching = True  # Python's import lock guards this.
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self.is_searching = False
-        if spec is not None and type(spec.loader) is importlib.machinery.SourceFileLoader:
-            spec.loader = _TeachingLoader(name, spec.loader.path)
-        return spec
-
-
-class _TeachingLoader(importlib.machinery.SourceFileLoader):
-    def exec_module(self, module: Any) -> None:
-        super().exec_module(module)
-        _teach(module)
-
-
-_after_import = _AfterImport()
-
-
-def catch_up() -> None:
-    """Call this after each new class, but never while sapwood itself is being imported."""
-    flax = sys.modules.get(_MODULE)
-    if hasattr(flax, "register_serialization_state"):
-        _teach(flax)
-    elif _after_import not in sys.meta_path:
-        sys.meta_path.insert(0, _after_import)
+    Flax refuses to save a class that it has not been taught, and restores one as a bare dict. This
+    costs little, so each slow path that registers or first flattens something calls it.
+    """
+    teach = getattr(sys.modules.get(_FLAX), "register_serialization_state", None)
+    if teach and len(_known_to_flax) < len(classes.registered):
+        for cls in set(classes.registered) - _known_to_flax:
+            with contextlib.suppress(ValueError):  # If the user has a handler, it stays.
+                teach(cls, _to_state, _from_state)
+            _known_to_flax.add(cls)

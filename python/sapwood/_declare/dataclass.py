@@ -10,13 +10,13 @@ import difflib
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar, dataclass_transform, overload
 
 from sapwood._arguments import as_names
 from sapwood._declare import hooks, methods, registry
 from sapwood._declare.hooks import WrappedMethod
-from sapwood._declare.survey import mentioned_names
+from sapwood._declare.model import mentioned_names
 from sapwood._errors import DeclarationError, OptionError, brief, nearest
 from sapwood._locks import see_through
 from sapwood._rules import classes, constructors, introspection, roles
@@ -106,7 +106,7 @@ class _RegisterSubclasses(WrappedMethod):
     def __get__(self, obj: Any, cls: type | None = None) -> Any:
         return types.MethodType(self, cls)
 
-    def __call__(self, subclass: Any, /, *args: Any, **options: Any) -> None:
+    def __call__(self, subclass: Any, /, **options: Any) -> None:
         self.following(None, subclass)(**options)
         _refuse_c_state(subclass)
         registry.register(subclass)
@@ -163,11 +163,10 @@ def _checked_options(cls: type, named: list[tuple[str, Option]]) -> dict[str, Op
     options: dict[str, Option] = dict(earlier.options) if earlier else {}
     for name, option in named:
         if name not in fields and (option != "transient" or _is_misspelt(cls, name, fields)):
+            hint = " If it is set from outside, annotate it as a ClassVar."
             raise OptionError(
                 f"{option}_fields names {name!r}, which is no field of {cls.__name__}."
-                f"{nearest(name, fields)}"
-                + " If it is set from outside, annotate it as a ClassVar."
-                * (option == "transient")
+                f"{nearest(name, fields)}{hint if option == 'transient' else ''}"
             )
         metadata = fields[name].metadata if name in fields else {}
         earlier_option = options.get(name) or roles.marked_as(metadata)
@@ -188,27 +187,14 @@ def _check_rerun(cls: Any) -> None:
         ) from None
 
 
-def _functions_in(member: Any) -> Iterator[types.FunctionType]:
-    if isinstance(member, types.FunctionType):
-        yield member
-        wrapped: Iterable[Any] = [vars(member).get("__wrapped__")]
-    elif isinstance(member, property):
-        wrapped = member.fget, member.fset, member.fdel
-    else:
-        wrapped = [member.__func__] if isinstance(member, classmethod | staticmethod) else ()
-    for each in wrapped:
-        yield from _functions_in(each)
-
-
 def _repoint_closures(old: type, new: type) -> None:
     """`slots=True` makes a new class, but `super()` and a frozen `__setattr__` name the old one."""
-    for member in vars(new).values():
-        for function in _functions_in(member):
-            names, cells = function.__code__.co_freevars, function.__closure__ or ()
-            for name, cell in zip(names, cells, strict=True):
-                with contextlib.suppress(ValueError):  # The cell's variable has no value yet.
-                    if name in ("__class__", "cls") and cell.cell_contents is old:
-                        cell.cell_contents = new
+    for _, function in introspection.methods_of(new):
+        names, cells = function.__code__.co_freevars, function.__closure__ or ()
+        for name, cell in zip(names, cells, strict=True):
+            with contextlib.suppress(ValueError):  # The cell's variable has no value yet.
+                if name in ("__class__", "cls") and cell.cell_contents is old:
+                    cell.cell_contents = new
 
 
 def _wrap_init(cls: Any, rules: DataclassRules) -> None:
@@ -248,7 +234,7 @@ def _add_methods(cls: Any, rules: DataclassRules) -> None:
     if getattr(vars(cls).get("__replace__"), "__module__", None) == "dataclasses":
         cls.__replace__ = methods.replace  # This is what `copy.replace` calls.
     if any(map(rules.is_dropped, rules.declared)):
-        methods.allow_for(cls, rules)
+        methods.allow_for_transients(cls, rules)
     elif hasattr(cls, "__post_init__"):
         methods.forgive_in_repr(cls)
     _wrap_init(cls, rules)
@@ -260,7 +246,7 @@ def _commit(declaration: _Declaration) -> None:
         _RegisterSubclasses.install(cls)
     setattr(cls, DECLARATION, declaration)
     _add_methods(cls, DataclassRules(cls))
-    hooks.guard(cls)
+    hooks.guard_caches(cls)
     for member in introspection.family(cls):
         if not introspection.has_c_state(member):
             registry.register(member)
@@ -282,9 +268,8 @@ def _decorate(
     declaration = _Declaration(cls, _checked_options(cls, named), rerun)
     if rerun:
         _check_rerun(cls)
-    if earlier == declaration:
-        return cls
-    see_through(functools.partial(_commit, declaration))
+    if earlier != declaration:
+        see_through(functools.partial(_commit, declaration))
     return cls
 
 

@@ -1,9 +1,14 @@
-"""Answers the read of an attribute that a rebuild has dropped.
+"""What a registered class gains, so that its dropped and cached attributes read right.
 
-A derived attribute is computed, and a transient one gets its default or a value from its factory.
-Anything else raises an `AttributeError` that says why it is missing. Python looks here only after
-it has failed to find the attribute on the instance, so other reads cost nothing. cloudpickle stores
-these hooks with the class, so each has a stable name.
+`install` answers the read of an attribute that a rebuild has dropped. A derived one is computed, a
+transient one gets its default or a value from its factory, and anything else raises an
+`AttributeError` that says why it is missing. Python looks here only after it has failed to find the
+attribute on the instance, so other reads cost nothing.
+
+`guard_caches` keeps a `cached_property` from leaving a tracer on an instance that outlives the
+trace, and an `lru_cache` from answering for a tracer with a number, which has no gradient.
+
+cloudpickle stores the hooks with the class, so their names and attributes are a stored format.
 """
 
 import contextlib
@@ -19,7 +24,7 @@ from sapwood._errors import DeclarationError, SapwoodError
 from sapwood._replay import proof, running
 from sapwood._replay.proof import is_safe_to_keep
 from sapwood._rules import classes, introspection
-from sapwood._rules.roles import EVERY_OTHER, ClassRules, DataclassRules
+from sapwood._rules.roles import EVERY_OTHER, ClassRules, DataclassRules, Factory
 from sapwood._steps import attribute
 from sapwood._stored import stable
 
@@ -28,6 +33,7 @@ class WrappedMethod:
     """A class attribute that stands in front of the class's own or inherited `name`."""
 
     name: str
+    __call__: Callable[..., Any]
 
     def __init__(self, owner: type, own: Any) -> None:
         self.owner, self.own = owner, own
@@ -52,14 +58,11 @@ class WrappedMethod:
     def __get__(self, obj: Any, cls: type | None = None) -> Any:
         return self if obj is None else types.MethodType(self, obj)
 
-    def __call__(self, obj: Any, /, *args: Any) -> Any:
-        raise NotImplementedError
-
 
 _ABSENT: Any = object()
 _BUILDERS = ("__init__", "__post_init__", "__setstate__")
 _COMPUTING = ("__call__", "__iter__", "__getitem__", "__len__")
-_MOST_FRAMES = 8
+_NEAR_FRAMES = 9
 
 
 def is_given(default: object) -> bool:
@@ -72,24 +75,31 @@ def has_default(field: dataclasses.Field[Any]) -> bool:
 
 
 def default_of(field: Any) -> Any:
-    return field.default if is_given(field.default) else field.default_factory()
+    return field.default if is_given(field.default) else _made_by(field.default_factory)
 
 
-def _codes_of(cls: type) -> set[types.CodeType]:
-    return {method.__code__ for _, method in introspection.methods_of(cls)}
+def _made_by(factory: Factory) -> Any:
+    """The value has no tracer, since the instance that gets it may outlive a running trace."""
+    with _compat.outside_any_trace():
+        return factory()
 
 
-def _is_being_built(obj: object) -> bool:
-    """Whether the instance's own constructor is asking for what it has yet to set."""
-    frame: types.FrameType | None = sys._getframe(3)
-    for _ in range(_MOST_FRAMES):
-        if frame is None:
-            break
+def _is_own_code_running(obj: object, only_building: bool) -> bool:
+    """Whether a method of the class is among our callers; or only, one that is building `obj`.
+
+    Nothing but the stack can tell. A half-built instance looks like a rebuilt one, and to mark
+    either would slow down every constructor or every unflatten. Each first read of a derived
+    attribute asks about building, so that looks only at the nearest callers.
+    """
+    frame: Any = sys._getframe(2)
+    for _ in range(_NEAR_FRAMES if only_building else sys.maxsize):
         code = frame.f_code
-        is_builder = code.co_name in _BUILDERS and code in _codes_of(type(obj))
-        if is_builder and frame.f_locals.get(code.co_varnames[0]) is obj:
-            return True
-        frame = frame.f_back
+        if not only_building or code.co_name in _BUILDERS:
+            is_own = any(code is each.__code__ for _, each in introspection.methods_of(type(obj)))
+            if is_own and (not only_building or frame.f_locals.get(code.co_varnames[0]) is obj):
+                return True
+        if (frame := frame.f_back) is None:
+            break
     return False
 
 
@@ -99,10 +109,9 @@ def _supply(obj: object, name: str, rules: ClassRules) -> Any:
         return _ABSENT
     field = rules.fields.get(name) if isinstance(rules, DataclassRules) else None
     if name in rules.told.factories:
-        with _compat.outside_any_trace():  # The instance may outlive a running trace.
-            value = rules.told.factories[name]()
+        value = _made_by(rules.told.factories[name])
     elif name in rules.answered:
-        if _is_being_built(obj):
+        if _is_own_code_running(obj, only_building=True):
             return _ABSENT
         derived = proof.read_quickly(obj, rules, name) or proof.compute(obj, name)
         return derived.get(name, _ABSENT)
@@ -159,8 +168,7 @@ class MissingAttributes(WrappedMethod):
 
     name = "__getattr__"
 
-    def __call__(self, obj: Any, /, *args: Any) -> Any:
-        (name,) = args
+    def __call__(self, obj: Any, name: str, /) -> Any:
         rules = classes.rules_of(type(obj))
         if not isinstance(introspection.find_in_mro(type(obj), name), _DroppedAttribute):
             if (value := _supply(obj, name, rules)) is not _ABSENT:
@@ -176,30 +184,19 @@ class _WatchAssignments(WrappedMethod):
 
     name = "__setattr__"
 
-    def __call__(self, obj: Any, /, *args: Any) -> Any:
-        cls, name = type(obj), args[0]
-        registration = classes.registered.get(cls)
+    def __call__(self, obj: Any, name: str, value: Any, /) -> Any:
+        cls, registration = type(obj), classes.registered.get(type(obj))
         is_named = registration and name in registration.rules.derived - registration.rules.learnt
         is_watched = is_named and name[0] != "_"
-        if is_watched and not _is_building(obj, name):
+        if is_watched and introspection.slot_for(cls, name):  # An unpickler fills the empty ones.
+            is_watched = name in introspection.stored_attributes(obj)
+        if is_watched and not _is_own_code_running(obj, only_building=False):
             raise DeclarationError(
                 f"{attribute(cls, name)} is derived, so the next transform would drop this value "
                 "and compute it again. Change the constructor's arguments instead; or, if it is a "
                 "parameter of its own, name it in dynamic= when you register the class."
             )
-        return self.following(obj, cls)(*args)
-
-
-def _is_building(obj: object, name: str) -> bool:
-    """Whether the class's own code is running, or an unpickler is filling an empty slot."""
-    codes = _codes_of(type(obj))
-    frame: types.FrameType | None = sys._getframe(2)
-    while frame is not None and frame.f_code not in codes:
-        frame = frame.f_back
-    if frame is not None:
-        return True
-    is_slot = introspection.slot_for(type(obj), name)
-    return bool(is_slot) and name not in introspection.stored_attributes(obj)
+        return self.following(obj, cls)(name, value)
 
 
 @stable("FillsDict")
@@ -208,8 +205,8 @@ class _FillsDict(WrappedMethod):
 
     name = "__getattribute__"
 
-    def __call__(self, obj: Any, /, *args: Any) -> Any:
-        if args[0] == "__dict__" and type(obj) in classes.registered:
+    def __call__(self, obj: Any, wanted: str, /) -> Any:
+        if wanted == "__dict__" and type(obj) in classes.registered:
             rules, stored = classes.rules_for(obj), introspection.stored_attributes(obj)
             if rules.answered.isdisjoint(stored):
                 # Code that only passes over the attributes must not fail for one that it ignores.
@@ -217,7 +214,7 @@ class _FillsDict(WrappedMethod):
                     if name not in introspection.stored_attributes(obj):
                         with contextlib.suppress(SapwoodError):
                             _supply(obj, name, rules)
-        return object.__getattribute__(obj, *args)
+        return object.__getattribute__(obj, wanted)
 
 
 def _reads_own_dict(cls: type) -> bool:
@@ -307,7 +304,7 @@ class _TraceSafeMethod:
         return str(self.cached.__qualname__)
 
 
-def guard(cls: type) -> None:
+def guard_caches(cls: type) -> None:
     """Shadow each cached member on `cls` itself, since its bases may be someone else's."""
     for name in {name for base in cls.__mro__[:-1] for name in vars(base)}:
         member = introspection.find_in_mro(cls, name)

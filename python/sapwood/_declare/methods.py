@@ -1,7 +1,11 @@
-"""The methods of a `sapwood.dataclass` that make instances, and take them apart.
+"""The methods that a `sapwood.dataclass` gains, or has in place of the standard decorator's.
 
 They are plain functions that look up the rules of `type(self)`, so one copy serves every class and
-its subclasses.
+its subclasses. cloudpickle stores them with the class, so each has a stable name.
+
+The generated `==` and hash would raise on an array. Ours compare arrays by value, and hash without
+reading them. The other generated methods expect every field to be there, so `allow_for_transients`
+replaces them on a class whose rebuild drops some.
 """
 
 import contextlib
@@ -24,20 +28,20 @@ from sapwood._rules.roles import DataclassRules
 from sapwood._stored import stable
 
 
-def dataclass_rules(cls: type) -> DataclassRules:
+def _rules_of(cls: type) -> DataclassRules:
     return cast(DataclassRules, classes.rules_of(cls))
 
 
 @stable("validate")
 def validate(obj: object) -> None:
     """Refuse a bad static value where it is given, before JAX is involved."""
-    core.validate(obj, dataclass_rules(type(obj)).static_names)
+    core.validate(obj, _rules_of(type(obj)).static_names)
 
 
 @stable("fill_defaults")
 def fill_defaults(obj: object, names: tuple[str, ...]) -> None:
     """Give the fields that a hand-written constructor has left out their defaults."""
-    rules = dataclass_rules(type(obj))
+    rules = _rules_of(type(obj))
     rules.store_class_defaults(obj)
     stored = introspection.stored_attributes(obj)
     for name in names:
@@ -46,7 +50,7 @@ def fill_defaults(obj: object, names: tuple[str, ...]) -> None:
 
 
 def _undeclared(obj: object) -> dict[Any, Any]:
-    rules = dataclass_rules(type(obj))
+    rules = _rules_of(type(obj))
     kept = sorted(rules.kept(obj).items(), key=lambda item: str(item[0]))
     return {name: value for name, value in kept if rules.public_name(name) not in rules.fields}
 
@@ -65,7 +69,7 @@ def replace(self: Any, /, **changes: Any) -> Any:
     """A copy with some fields changed. The constructor runs, unless it is hand-written."""
     cls = type(self)
     recipes.recipe_for(self)  # What turns out to be derived must not go with the copy.
-    rules = dataclass_rules(cls)
+    rules = _rules_of(cls)
     for name in changes.keys() - cls.__dataclass_fields__.keys():
         raise OptionError(f"{cls.__name__} has no field {name!r}.{nearest(name, rules.fields)}")
     if cls.__dataclass_params__.init and introspection.is_generated(cls.__init__):
@@ -82,7 +86,7 @@ def replace(self: Any, /, **changes: Any) -> Any:
 
 def _finished(obj: object) -> Any:
     validate(obj)
-    if after := dataclass_rules(type(obj)).after_rebuild:
+    if after := _rules_of(type(obj)).after_rebuild:
         after(obj)
     return obj
 
@@ -106,7 +110,7 @@ jax.tree_util.register_pytree_node(NamedValues, lambda t: (tuple(t), t.names), N
 @stable("to_tuple")
 def to_tuple(self: Any) -> tuple[Any, ...]:
     """The fields in order, static ones too, then the undeclared attributes sorted by name."""
-    declared = dataclass_rules(type(self)).kept_names
+    declared = _rules_of(type(self)).kept_names
     by_name = {name: getattr(self, name) for name in declared if hasattr(self, name)}
     by_name |= _undeclared(self)
     if tuple(by_name) == declared:
@@ -117,7 +121,7 @@ def to_tuple(self: Any) -> tuple[Any, ...]:
 @stable("from_tuple")
 def from_tuple(cls: type, values: Iterable[Any]) -> Any:
     """The inverse of `to_tuple`. No constructor runs."""
-    rules = dataclass_rules(cls)
+    rules = _rules_of(cls)
     names = values.names if isinstance(values, NamedValues) else rules.kept_names
     values = tuple(values)
     if len(values) != len(names):
@@ -165,7 +169,7 @@ def equal(first: Any, second: Any) -> bool:
 
 
 def _compared(obj: object, for_hash: bool) -> dict[str, Any]:
-    rules = dataclass_rules(type(obj))
+    rules = _rules_of(type(obj))
     return {
         name: getattr(obj, name, dataclasses.MISSING)
         for name in rules.kept_names
@@ -194,7 +198,7 @@ def _hashable(value: Any) -> object:
 
 @stable("hash")
 def hash_of(self: Any) -> int:
-    statics, compared = dataclass_rules(type(self)).static_names, _compared(self, True).items()
+    statics, compared = _rules_of(type(self)).static_names, _compared(self, True).items()
     return hash(tuple(value if name in statics else _hashable(value) for name, value in compared))
 
 
@@ -205,7 +209,8 @@ def _repr(self: Any) -> str:
     shown = []
     for field in dataclasses.fields(self):
         with contextlib.suppress(Exception):  # A constructor may reject the numbers of a gradient.
-            shown += [(field.name, getattr(self, field.name))] if field.repr else []
+            if field.repr:
+                shown.append((field.name, getattr(self, field.name)))
     return f"{type(self).__qualname__}({', '.join(f'{n}={value!r}' for n, value in shown)})"
 
 
@@ -240,7 +245,7 @@ def _order_without_transients(cls: Any, rules: DataclassRules) -> None:
             setattr(cls, name, vars(ordered)[name])
 
 
-def allow_for(cls: Any, rules: DataclassRules) -> None:
+def allow_for_transients(cls: Any, rules: DataclassRules) -> None:
     """Replace those of the standard decorator's methods that expect every field to be there."""
     MissingAttributes.install(cls)
     forgive_in_repr(cls)

@@ -1,25 +1,43 @@
-"""`register_model`: finds the classes that a model is made of, and registers them.
+"""`register_model`, which registers the classes that a model is made of, and `mark`.
 
-It works in two stages, so that an error leaves nothing half registered. A `Survey` first walks the
-model, and `options` checks the names that were given. Only then does the registry hear of anything.
+It works in stages, so that an error leaves nothing half registered. A `Survey` walks the model, the
+names in the options are checked, and only then does the registry hear of anything. A misspelt name
+would leave an attribute with the wrong role, so each must belong to some class of the model, and
+agree with whatever was said of it before.
+
+`mark` lets a fitting library overrule the split by value for one instance. It writes pins for what
+is fixed and traced names for what is free, both of which `_rules/split.py` explains.
 """
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, overload
 
 from sapwood._arguments import as_names
-from sapwood._declare import registry
-from sapwood._declare.survey import Request, Survey, options_by_class, refuse_wide_names
-from sapwood._errors import OptionError, brief, warn
+from sapwood._declare import codec, registry
+from sapwood._declare.survey import Request, Survey
+from sapwood._errors import OptionError, brief, listing, nearest, warn
 from sapwood._locks import registry_lock, see_through
-from sapwood._rules import classes, introspection, split, static_keys
-from sapwood._rules.roles import EVERY_OTHER, SPLIT_BY_VALUE, TRACED_NAMES, Factory, Option
+from sapwood._rules import classes, constructors, introspection, split, static_keys
+from sapwood._rules.constructors import constructor_of
+from sapwood._rules.roles import (
+    EVERY_OTHER,
+    FIELD_ROLES,
+    SPLIT_BY_VALUE,
+    TRACED_NAMES,
+    DataclassRules,
+    Factory,
+    Option,
+    is_sapwood_dataclass,
+)
 
 _Model = TypeVar("_Model")
 _Names = str | Iterable[str]
 _Classes = type | Iterable[type]
+_Seen = dict[type, set[Any]]
+"""The classes of a model, each with the attributes that its instances were seen to have."""
 
 
 def _requests(given: Mapping[Option, Any]) -> Iterator[Request]:
@@ -48,16 +66,139 @@ def _opaque_classes(given: Any) -> tuple[type, ...]:
     return opaque
 
 
+def _options_by_class(requests: list[Request], seen: _Seen) -> dict[type, dict[str, Option]]:
+    """Each class's new options, checked against each other and against its earlier ones."""
+    options: dict[type, dict[str, Option]] = {cls: {} for cls in seen}
+    for request in requests:
+        for cls in _targets(request, seen):
+            earlier = classes.registered[cls].own_options if cls in classes.registered else {}
+            other = (earlier | options[cls]).get(request.name, request.option)
+            # A refusal of what derived= names is settled by naming it again.
+            is_mended = other == "derived" and request.name not in options[cls]
+            if other != request.option and not is_mended:
+                raise OptionError(
+                    f"{cls.__name__}.{request.name} is named in both {other}= and "
+                    f"{request.option}=. Registration is permanent: keep one, and restart "
+                    "Python if the other came from an earlier call."
+                )
+            options[cls][request.name] = request.option
+    return options
+
+
+def _refuse_wide_names(
+    requests: list[Request], options: dict[type, dict[str, Option]], named: set[type]
+) -> None:
+    """A bare name that is meant for one class would also freeze a parameter of an older model."""
+    for request in requests:
+        if request.option != "static" or request.text != request.name:
+            continue
+        hit = {cls: classes.registered.get(cls) for cls in options if request.name in options[cls]}
+        earlier = [
+            cls.__name__
+            for cls, registration in hit.items()
+            if registration and registration.declared_by and cls not in named
+            if request.name not in classes.told_of(cls).options
+        ]
+        calls = {registration and registration.declared_by for registration in hit.values()}
+        if earlier and len(calls) > 1:
+            meant = next((c.__name__ for c in hit if c.__name__ not in earlier), earlier[0])
+            raise OptionError(
+                f"static={request.text!r} also applies to {listing(earlier)}, which an earlier "
+                f"call registered, so {request.name} would be static in every such instance. Name "
+                f"each class that you mean, as in static='{meant}.{request.name}'."
+            )
+
+
+def _targets(request: Request, seen: _Seen) -> list[type]:
+    said = f"{request.option}= names {request.text!r}"
+    reached = [cls for cls in seen if request.concerns(cls)]
+    if not reached:
+        names = listing(cls.__name__ for cls in seen) or "none"
+        raise OptionError(f"{said}, but the classes to register are: {names}. Name one of them.")
+    known = {cls: mentioned_names(cls) | seen[cls] for cls in reached}
+    targets: list[type] = []
+    declaring: list[type] = []
+    for cls in reached:
+        rules = DataclassRules(cls) if is_sapwood_dataclass(cls) else None
+        if rules and request.name in rules.declared and not _is_for_the_replay(request, rules):
+            _check_agrees(request, rules)
+            # For a field, dynamic= still says that JAX may have the value as it is.
+            (targets if request.option == "dynamic" else declaring).append(cls)
+        elif (
+            request.name in known[cls]
+            or request.name in classes.findings_of(cls).derived
+            or (not rules and _takes_any_attribute(cls))
+        ):
+            targets.append(cls)
+    if request.option == "derived" and targets:
+        targets = _deriving(request, targets, known)
+    if not targets and not declaring:
+        names_seen = {name for cls in reached for name in seen[cls]}
+        raise OptionError(
+            f"{said}, which is no attribute of {listing(cls.__name__ for cls in reached)}."
+            f"{nearest(request.name, sorted(map(str, names_seen or set().union(*known.values()))))}"
+            " If it is set from outside, annotate it in the class body."
+        )
+    return targets
+
+
+def _is_for_the_replay(request: Request, rules: DataclassRules) -> bool:
+    """Whether the request is about a field that the constructor may compute or fill."""
+    if request.name not in rules.open_fields:
+        return False
+    is_argument = rules.fields[request.name].init and not request.name.startswith("_")
+    return not is_argument or request.option == "derived"
+
+
+def _check_agrees(request: Request, rules: DataclassRules) -> None:
+    role = rules.role_of(request.name)
+    declared = next(option for option in FIELD_ROLES if FIELD_ROLES[option] is role)
+    if declared != request.option:
+        raise OptionError(
+            f"{request.option}= names {request.text!r}, but the dataclass {rules.cls.__name__} "
+            f"declares that field {declared}. Change it there, or write 'Class.{request.name}'."
+        )
+
+
+def _deriving(request: Request, targets: list[type], known: dict[type, set[Any]]) -> list[type]:
+    """Those of the classes that could derive the attribute, since it is not their argument."""
+    having = [cls for cls in targets if request.name in known[cls]]
+    deriving = [cls for cls in having if not constructor_of(cls).requires(request.name)]
+    if having and not deriving:
+        raise OptionError(
+            f"derived= names {request.text!r}, which is an argument of {having[0].__name__}'s "
+            "constructor. To keep it from varying, name it in static= or in Parameters(fixed=...)."
+        )
+    return deriving
+
+
+def mentioned_names(cls: type) -> set[str]:
+    """Every name that the class declares or its methods use: a superset of its attributes."""
+    names: set[str] = set()
+    for base in cls.__mro__[:-1]:
+        names |= vars(base).keys() | constructors.annotations_of(base).keys()
+    for _, method in introspection.methods_of(cls):
+        code = method.__code__
+        names.update(code.co_names, code.co_varnames)
+        names.update(text for text in code.co_consts if isinstance(text, str))
+    return {name for name in names if name.isidentifier() and not name.startswith("__")}
+
+
+def _takes_any_attribute(cls: type) -> bool:
+    """Whether nothing in the class limits what its instances are given."""
+    _, init = next(constructors.constructors(cls), (cls, None))
+    return init is None or bool(init.__code__.co_flags & inspect.CO_VARKEYWORDS)
+
+
 def _register(survey: Survey) -> None:
     """Check all that the survey found, and only then register it."""
-    options = options_by_class(survey.requests, survey.attributes)
+    options = _options_by_class(survey.requests, survey.attributes)
     survey.raise_refusal()
-    refuse_wide_names(survey.requests, options, survey.named)
+    _refuse_wide_names(survey.requests, options, survey.named)
     for cls, reason in survey.refused.items():
         warn(f"register_model cannot register {cls.__name__}, so it stays one leaf: {reason}.")
     if survey.derives_all:
-        for _, error in survey.failures:  # A class that is met later would miss the option.
-            raise error
+        survey.raise_failure()  # A class that is registered later would miss the option.
         options = {cls: {**options[cls], EVERY_OTHER: "derived"} for cls in options}
     fit = survey.fit_classes([cls for cls in options if options[cls]])
     see_through(functools.partial(_commit, survey, {cls: options[cls] for cls in fit}, object()))
@@ -69,8 +210,7 @@ def _commit(survey: Survey, options: Mapping[type, Mapping[str, Option]], call: 
         if registration := registry.register_surveyed(cls, survey):
             registration.declared_by = registration.declared_by or call
             registration.opaque_names.update(map(introspection.full_name, survey.opaque))
-            requests = (r for r in survey.requests if r.name in options[cls] and r.concerns(cls))
-            factories = {each.name: each.factory for each in requests if each.factory}
+            factories = {n: f for n, f in survey.factories_for(cls).items() if n in options[cls]}
             registry.add_options(registration, options[cls], factories)
 
 
@@ -107,7 +247,8 @@ def register_model(
     Each instance is split by its values: arrays, floats and parts are traced, and ints, strings
     and other settings are static. What a constructor computes from its arguments is derived: it is
     no leaf, and a rebuilt instance runs the constructor again when it is first read. The options
-    override that. Calling it again is harmless, and adds to earlier options.
+    override that. Calling it again is harmless: it adds to earlier options, and tells
+    `flax.serialization` of every registered class if Flax has been imported since.
 
     Args:
         model: A class, an instance, containers of them, or an autofit `Model` or `Collection`.
@@ -155,6 +296,7 @@ def register_model(
         survey = Survey(_requests(given), _opaque_classes(opaque), derives_all=derived is True)
         survey.walk(model)
         _register(survey)
+    codec.teach_flax()
     return model
 
 
@@ -190,19 +332,17 @@ def mark(instance: Any, *, fixed: Iterable[str] = (), free: Iterable[str] = ()) 
         return
     stored = introspection.stored_attributes(instance)
 
-    def split_by_value(names: Iterable[str], as_traced: bool) -> Iterator[str]:
-        for name in filter(stored.__contains__, names):
-            role = registration.rules.role_of(name)
-            if role in SPLIT_BY_VALUE and (
-                split.decide(role, stored[name], registry.meet, instance, name).is_traced
-                == as_traced
-            ):
-                yield name
+    def is_split_as(name: str, traced: bool) -> bool:
+        role = registration.rules.role_of(name)
+        if name not in stored or role not in SPLIT_BY_VALUE:
+            return False
+        decision = split.decide(role, stored[name], registry.admit_value, instance, name)
+        return decision.is_traced == traced
 
-    to_pin = (name for name in split_by_value(fixed, True) if _can_be_static(stored[name]))
+    to_pin = (n for n in fixed if is_split_as(n, True) and _can_be_static(stored[n]))
     pins = {name: static_keys.snapshot(stored[name]) for name in to_pin}
     if pins and type(instance).__weakrefoffset__:
         split.pin(instance, pins)
-    ints = [n for n in split_by_value(free, False) if split.is_traced_as_parameter(stored[n])]
+    ints = [n for n in free if is_split_as(n, False) and split.is_traced_as_parameter(stored[n])]
     if ints:
         introspection.store(instance, TRACED_NAMES, (*stored.get(TRACED_NAMES, ()), *ints))

@@ -1,7 +1,8 @@
 """Registers a class, in this process and in any that loads a pickle of it.
 
-`register` lists everything that happens to a new class. Lower layers that may meet one, such as a
-backend in the middle of a flatten, are handed the functions of this module as arguments.
+`register` lists everything that happens to a new class. A backend knows nothing of fields or
+options, so it is handed functions of this module. When it sees a new set of attribute names, they
+give it a layout: the kept names in leaf order, each with its role and JAX's key.
 
 Pickling lives here because each half needs the other: registering a class makes its pickles carry
 its options, and loading such a pickle registers the class.
@@ -12,7 +13,6 @@ import copy
 import functools
 import itertools
 import pickle
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -52,7 +52,14 @@ from sapwood._rules.roles import (
 from sapwood._rules.scanning import Holds
 from sapwood._stored import stable
 
+_DictOrders = tuple[tuple[Any, Orders], ...]
+"""Those attributes that hold a dict that is not sorted, each with the orders of its dicts."""
+
 _KEPT_ORDERS = 512
+_EMPTY = (dict, list, set, tuple)
+
+_layouts: weakref.WeakValueDictionary[Any, Layout] = weakref.WeakValueDictionary()
+"""Equal layouts must be one object, since aux data is interned by its layout's address."""
 
 
 def has_instance_dict(cls: type) -> bool:
@@ -83,16 +90,15 @@ def register(cls: type) -> Registration | None:
 
 def _register_new(cls: type) -> None:
     """Each step may be repeated, since an interrupted registration starts again from the top."""
-    hooks.guard(cls)
+    hooks.guard_caches(cls)
     # JAX comes first, since once the backend knows the class, it hands JAX its instances.
     _compat.register_node(cls, core.flatten, core.unflatten, core.flatten_with_keys)
     registered.setdefault(cls, Registration(cls, reset_family))
     _declare_to_backend(cls)
     if not is_sapwood_dataclass(cls):  # A dataclass registers itself when it is imported.
         _Reduce.install(cls)
-    codec.add_class(cls, load_aux)
-    if cls.__module__ != "sapwood":  # Importing sapwood declares `Packed`, and must patch nothing.
-        codec.catch_up()
+    codec.teach_export(cls, load_aux)
+    codec.teach_flax()
 
 
 def register_surveyed(cls: type, survey: Survey) -> Registration | None:
@@ -103,16 +109,15 @@ def register_surveyed(cls: type, survey: Survey) -> Registration | None:
     return registration
 
 
-def meet(owner: Any, name: Any, value: Any) -> int:
-    """Deal with an attribute that holds a new class or something suspect, as `split.Meet` says."""
+def admit_value(owner: Any, name: Any, value: Any) -> int:
+    """Register the new classes in an attribute, check what is suspect, and give its `Holds`."""
     holds = scanning.scan(value)
     if holds & Holds.UNREGISTERED:
         with registry_lock:
             survey = Survey()
             survey.walk_attribute(owner, name, value)
             survey.raise_refusal()
-            for _, error in survey.failures:
-                raise error
+            survey.raise_failure()
             see_through(lambda: [register_surveyed(cls, survey) for cls in survey.attributes])
         holds = scanning.scan(value)
     if holds & Holds.SUSPECT:
@@ -122,6 +127,7 @@ def meet(owner: Any, name: Any, value: Any) -> int:
 
 def _look_over(obj: Any) -> bool | None:
     """The backend's hook for new static values, which may make a constructor compute more."""
+    codec.teach_flax()
     findings = classes.findings_of(type(obj))
     version = findings.version
     recipe = recipes.settle(obj)
@@ -135,7 +141,7 @@ def _look_over(obj: Any) -> bool | None:
 
 def _declare_to_backend(cls: type) -> None:
     hooks.install(cls)
-    callbacks = Hooks(meet, _look_over, keep_order)
+    callbacks = Hooks(admit_value, _look_over, _keep_order)
     # Each declaration gets a new cache, so that no thread can add a stale answer to it.
     core.declare(cls, registered[cls].slots, functools.partial(_find_order, {}), callbacks)
 
@@ -164,12 +170,12 @@ def _find_order(known: dict[Any, Any], names: Sequence[Any], obj: Any) -> Attrib
             register(type(value))
     if len(known) >= _KEPT_ORDERS:
         known.clear()
-    order = known[names] = find_order(type(obj), _reduce_aux, names)
+    order = known[names] = _order_for(type(obj), names)
     return order
 
 
 def reset_family(cls: type) -> None:
-    """Work the rules out afresh for the class and its subclasses, whose options have changed."""
+    """Work the rules out again for the class and its subclasses, whose options have changed."""
     with registry_lock:
         for member in filter(registered.__contains__, introspection.family(cls)):
             registered[member].forget_rules()
@@ -190,6 +196,128 @@ def add_options(
         is_known = options.items() <= registration.own_options.items()
         if not (is_known and factories.items() <= registration.own_factories.items()):
             see_through(change)
+
+
+def _layout_for(
+    cls: type, names: tuple[Any, ...], roles: tuple[Role, ...], orders: _DictOrders = ()
+) -> Layout:
+    rules = classes.rules_of(cls)
+    shown = tuple(map(rules.public_name, names))
+    after_rebuild: Any = _after_rebuild if rules.after_rebuild else None
+    after_rebuild = _after_spared_rebuild if _may_be_spared(cls, names) else after_rebuild
+    after_rebuild = Reorder(orders, after_rebuild) if orders else after_rebuild
+    slots = tuple(introspection.slot_for(cls, name) for name in names)
+    identity = (cls, names, roles, shown, slots, after_rebuild)
+    with registry_lock:
+        layout = _layouts.get(identity)
+        if layout is None:
+            keys = tuple(map(_key, shown))
+            layout = core.make_layout(cls, names, roles, keys, slots, after_rebuild, _reduce_aux)
+            _layouts[identity] = layout
+        if rules.learnt:
+            layout.on_tracers = proof.note_rebuilt_under_trace
+        return layout
+
+
+def _order_for(cls: type, stored: Sequence[Any]) -> AttributeOrder:
+    """How to read an instance that stores these names: those of its slots, then its dict's."""
+    with registry_lock:
+        rules = classes.rules_of(cls).for_names(stored)
+        position = {name: index for index, name in enumerate(stored)}
+        traced_names_at = position.pop(TRACED_NAMES, -1)
+        roles = {n: role for n in position if (role := rules.role_of(n)) is not Role.TRANSIENT}
+        names = tuple(rules.in_leaf_order(tuple(roles)))
+        layout = _layout_for(cls, names, tuple(roles[name] for name in names))
+        watch = proof.watch_for(rules, position)
+        watched = tuple(position[name] for name in watch.names) if watch else ()
+        places = tuple(position[name] for name in names)
+        return AttributeOrder(layout, places, traced_names_at, watch, watched)
+
+
+def with_orders(aux: Aux, orders: _DictOrders) -> Aux:
+    """The aux data whose rebuild puts dicts in these orders, and no others."""
+    old = aux.layout
+    if orders == dict_order.orders_of(old):
+        return aux
+    return core.make_aux(_layout_for(old.cls, old.names, old.roles, orders), aux.values)
+
+
+def _keep_order(aux: Aux, children: tuple[Any, ...]) -> Aux:
+    """The backend's hook. What `dynamic=` names is handed to JAX as it is."""
+    options = classes.rules_of(aux.layout.cls).told.options
+    names = (n for n, value in zip(aux.layout.names, aux.values, strict=True) if value is CHILD)
+    orders = tuple(
+        (name, found)
+        for name, child in zip(names, children, strict=True)
+        if contents.is_container(child) and options.get(name) != "dynamic"
+        if (found := dict_order.orders_in(child))
+    )
+    return with_orders(aux, orders) if orders else aux
+
+
+def _may_be_spared(cls: type, names: tuple[Any, ...]) -> bool:
+    is_marked = recipes.is_built_per_sample(cls) and any(map(is_keep_marker, names))
+    return is_marked or not classes.findings_of(cls).spared.isdisjoint(names)
+
+
+def _after_rebuild(obj: object) -> None:
+    """The hook is looked up afresh, since a layout outlives a change of its class's options."""
+    if hook := classes.rules_of(type(obj)).after_rebuild:
+        hook(obj)
+
+
+def _after_spared_rebuild(obj: object) -> None:
+    _after_rebuild(obj)
+    if _compat.under_trace():
+        proof.refuse_slopes(obj)
+
+
+def _key(name: object) -> object:
+    return jax.tree_util.GetAttrKey(name) if isinstance(name, str) else jax.tree_util.DictKey(name)
+
+
+def _portable(factory: Factory) -> Factory | None:
+    """A lambda cannot be pickled, but the empty value that it usually makes can."""
+    with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+        pickle.dumps(factory)
+        return factory
+    value = factory()
+    is_simple = type(value) in leaves.ATOMS or (is_empty(value) and type(value) in _EMPTY)
+    return functools.partial(copy.copy, value) if is_simple else None
+
+
+def _opaque_among(values: Iterable[Any]) -> Iterator[str]:
+    """The names given in `opaque=` that apply to anything in these values. Parts tell their own."""
+
+    def inside(value: Any) -> Iterable[Any] | None:
+        cls = type(value)
+        is_closed = leaves.is_plain_data(value) or cls in registered or classes.is_named_opaque(cls)
+        return None if is_closed else contents.compared_contents(value)
+
+    for cls in map(type, contents.walk(list(values), inside) if classes.opaque_classes else ()):
+        if classes.is_named_opaque(cls):
+            yield from map(introspection.full_name, classes.opaque_classes & {*cls.__mro__})
+
+
+def _carried_options(cls: type, held: Iterable[Any] = ()) -> dict[str, Any]:
+    """What a pickle carries, so that another process splits the class as this one does.
+
+    `held` has the values of the instance or the treedef. The result is a stored format. It concerns
+    only this class, since loading one pickle must not change how others are split.
+    """
+    told, registration = classes.told_of(cls), registered.get(cls)
+    factories = {name: _portable(factory) for name, factory in told.factories.items()}
+    entries = {
+        "options": told.options,
+        "opaque": sorted({*classes.opaque_names_in(cls), *_opaque_among(held)}),
+        **classes.carried_findings(cls),
+        "caches": sorted(classes.findings_of(cls).caches & told.derived),
+        "replays": True,
+        "factories": {name: factory for name, factory in factories.items() if factory},
+        "named": classes.must_be_named(cls),
+        "built_per_sample": registration and registration.is_built_per_sample,
+    }
+    return {name: value for name, value in entries.items() if value}
 
 
 def _is_worker() -> bool:
@@ -223,26 +351,30 @@ def _adopt(cls: type, pickled: Mapping[str, Any], is_named: bool = False) -> Non
 
 
 class _Reduce(hooks.WrappedMethod):
-    """Wraps whatever an instance would have pickled as in a call of `_load_instance`."""
+    """Adds the class's options and the instance's pins to whatever it would have pickled as."""
 
     name = "__reduce_ex__"
 
-    def __call__(self, obj: Any, /, *args: Any) -> Any:
+    def __call__(self, obj: Any, protocol: int, /) -> Any:
         cls = type(obj)
-        reduced = self.following(obj, cls)(*args)
-        if cls not in registered or isinstance(reduced, str):
+        reduced = self.following(obj, cls)(protocol)
+        # A class's own method may call its base's, and then only the outermost wrapper adds them.
+        members = (vars(base).get(self.name) for base in cls.__mro__)
+        outermost = next((each for each in members if isinstance(each, _Reduce)), self)
+        if outermost is not self or cls not in registered or isinstance(reduced, str):
             return reduced
-        # A base's wrapper has run already, if the class's own method calls `super()`.
-        recipe = reduced[1][3:] if reduced[0] is _load_instance else reduced[:2]
-        # YAML libraries borrow this protocol, to write files that people read and edit.
-        if sys._getframe(1).f_code.co_name == "represent_object":
-            return *recipe, *reduced[2:]
-        options = options_of(cls, introspection.stored_attributes(obj).values())
-        wrapped = (cls, options, split.pins_of(obj), *recipe)
-        return _load_instance, wrapped, *reduced[2:]
+        options = _carried_options(cls, introspection.stored_attributes(obj).values())
+        carried = cls, options, split.pins_of(obj)
+        if protocol != 2 or len(reduced) > 5:
+            return _load_instance, (*carried, *reduced[:2]), *reduced[2:]
+        # YAML libraries borrow protocol 2, to write files that people read and edit. They pass over
+        # the sixth item, a state setter, which `pickle` calls unless the state is None.
+        make, args, state, items, pairs = (*reduced, None, None, None)[:5]
+        setter = functools.partial(_load_state, *carried, state is not None)
+        return make, args, {} if state is None else state, items, pairs, setter
 
     def __reduce__(self) -> Any:
-        return _load_reduce_hook, (self.owner, options_of(self.owner), self.own)
+        return _load_reduce_hook, (self.owner, _carried_options(self.owner), self.own)
 
 
 @stable("instance")
@@ -258,6 +390,22 @@ def _load_instance(
     return obj
 
 
+@stable("state")
+def _load_state(
+    cls: type, pickled: Mapping[str, Any], pins: Any, has_state: bool, obj: Any, state: Any
+) -> None:
+    """As `_load_instance`, for an instance that exists. It sets the state as `pickle` would."""
+    _load_instance(cls, pickled, pins, lambda: obj, ())
+    if has_state and hasattr(obj, "__setstate__"):
+        obj.__setstate__(state)
+    elif has_state:
+        in_dict, in_slots = state if isinstance(state, tuple) else (state, None)
+        if in_dict:
+            obj.__dict__.update(in_dict)
+        for name, value in (in_slots or {}).items():
+            setattr(obj, name, value)
+
+
 @stable("reduce_hook")
 def _load_reduce_hook(cls: type, pickled: Mapping[str, Any], own: Any) -> _Reduce:
     """This runs when cloudpickle carries the class itself, even with no instance."""
@@ -269,7 +417,7 @@ def _reduce_aux(aux: Aux) -> Any:
     cls, names = aux.layout.cls, aux.layout.names
     statics = {n: value for n, value in zip(names, aux.values, strict=True) if value is not CHILD}
     orders = {"orders": found} if (found := dict_order.orders_of(aux.layout)) else {}
-    return load_aux, (cls, options_of(cls, statics.values()) | orders, names, statics)
+    return load_aux, (cls, _carried_options(cls, statics.values()) | orders, names, statics)
 
 
 def _no_longer_kept(cls: type, names: tuple[Any, ...], statics: Mapping[Any, Any]) -> list[str]:
@@ -315,143 +463,5 @@ def load_aux(
     rules = classes.rules_of(cls).for_names(names)
     names, role_of = tuple(rules.in_leaf_order(names)) if markers else names, rules.role_of
     roles = tuple(Role.STATIC if role is Role.TRANSIENT else role for role in map(role_of, names))
-    layout = layout_for(cls, names, roles, _reduce_aux, pickled.get("orders", ()))
+    layout = _layout_for(cls, names, roles, pickled.get("orders", ()))
     return core.make_aux(layout, tuple(statics.get(name, CHILD) for name in names))
-
-
-_layouts: weakref.WeakValueDictionary[Any, Layout] = weakref.WeakValueDictionary()
-"""Equal layouts must be one object, since aux data is interned by its layout's address."""
-
-
-def layout_for(
-    cls: type,
-    names: tuple[Any, ...],
-    roles: tuple[Role, ...],
-    reduce_aux: Callable[[Aux], Any],
-    orders: tuple[tuple[Any, Orders], ...] = (),
-) -> Layout:
-    """`orders` has those attributes that hold a dict that is not sorted."""
-    rules = classes.rules_of(cls)
-    shown = tuple(map(rules.public_name, names))
-    after_rebuild: Any = _after_rebuild if rules.after_rebuild else None
-    after_rebuild = _after_spared_rebuild if _may_be_spared(cls, names) else after_rebuild
-    after_rebuild = Reorder(orders, after_rebuild) if orders else after_rebuild
-    slots = tuple(introspection.slot_for(cls, name) for name in names)
-    identity = (cls, names, roles, shown, slots, after_rebuild)
-    with registry_lock:
-        layout = _layouts.get(identity)
-        if layout is None:
-            keys = tuple(map(_key, shown))
-            layout = core.make_layout(cls, names, roles, keys, slots, after_rebuild, reduce_aux)
-            _layouts[identity] = layout
-        if rules.learnt:
-            layout.on_tracers = proof.note_rebuilt_under_trace
-        return layout
-
-
-def find_order(
-    cls: type, reduce_aux: Callable[[Aux], Any], stored: Sequence[Any]
-) -> AttributeOrder:
-    """How to read an instance that stores these names: those of its slots, then its dict's."""
-    with registry_lock:
-        rules = classes.rules_of(cls).for_names(stored)
-        position = {name: index for index, name in enumerate(stored)}
-        traced_names_at = position.pop(TRACED_NAMES, -1)
-        roles = {n: role for n in position if (role := rules.role_of(n)) is not Role.TRANSIENT}
-        names = tuple(rules.in_leaf_order(tuple(roles)))
-        layout = layout_for(cls, names, tuple(roles[name] for name in names), reduce_aux)
-        watch = proof.watch_for(rules, position)
-        watched = tuple(position[name] for name in watch.names) if watch else ()
-        places = tuple(position[name] for name in names)
-        return AttributeOrder(layout, places, traced_names_at, watch, watched)
-
-
-def with_orders(aux: Aux, orders: tuple[tuple[Any, Orders], ...]) -> Aux:
-    """The aux data whose rebuild puts dicts in these orders, and no others."""
-    old = aux.layout
-    if orders == dict_order.orders_of(old):
-        return aux
-    return core.make_aux(
-        layout_for(old.cls, old.names, old.roles, old.reduce_aux, orders), aux.values
-    )
-
-
-def keep_order(aux: Aux, children: tuple[Any, ...]) -> Aux:
-    """The backend's hook. What `dynamic=` names is handed to JAX as it is."""
-    options = classes.rules_of(aux.layout.cls).told.options
-    names = (
-        name for name, value in zip(aux.layout.names, aux.values, strict=True) if value is CHILD
-    )
-    orders = tuple(
-        (name, found)
-        for name, child in zip(names, children, strict=True)
-        if contents.is_container(child) and options.get(name) != "dynamic"
-        if (found := dict_order.orders_in(child))
-    )
-    return with_orders(aux, orders) if orders else aux
-
-
-def _may_be_spared(cls: type, names: tuple[Any, ...]) -> bool:
-    is_marked = recipes.is_built_per_sample(cls) and any(map(is_keep_marker, names))
-    return is_marked or not classes.findings_of(cls).spared.isdisjoint(names)
-
-
-def _after_rebuild(obj: object) -> None:
-    """The hook is looked up afresh, since a layout outlives a change of its class's options."""
-    if hook := classes.rules_of(type(obj)).after_rebuild:
-        hook(obj)
-
-
-def _after_spared_rebuild(obj: object) -> None:
-    _after_rebuild(obj)
-    if _compat.under_trace():
-        proof.refuse_slopes(obj)
-
-
-def _key(name: object) -> object:
-    return jax.tree_util.GetAttrKey(name) if isinstance(name, str) else jax.tree_util.DictKey(name)
-
-
-_EMPTY = (dict, list, set, tuple)
-
-
-def _portable(factory: Factory) -> Factory | None:
-    """A lambda cannot be pickled, but the empty value that it usually makes can."""
-    with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
-        pickle.dumps(factory)
-        return factory
-    value = factory()
-    is_simple = type(value) in leaves.ATOMS or (is_empty(value) and type(value) in _EMPTY)
-    return functools.partial(copy.copy, value) if is_simple else None
-
-
-def _opaque_among(values: Iterable[Any]) -> Iterator[str]:
-    """The names given in `opaque=` that apply to anything in these values. Parts tell their own."""
-    seen, pending = {}, list(values) if classes.opaque_classes else []
-    while pending:
-        value = pending.pop()
-        cls = type(value)
-        if leaves.is_plain_data(value) or id(value) in seen or cls in classes.registered:
-            continue
-        seen[id(value)] = value
-        if bases := classes.opaque_classes.intersection(cls.__mro__):
-            yield from map(introspection.full_name, bases)
-        else:
-            pending += contents.compared_contents(value) or ()
-
-
-def options_of(cls: type, held: Iterable[Any] = ()) -> dict[str, Any]:
-    """`held` has the values that the instance or the treedef holds."""
-    told, registration = classes.told_of(cls), classes.registered.get(cls)
-    factories = {name: _portable(factory) for name, factory in told.factories.items()}
-    entries = {
-        "options": told.options,
-        "opaque": sorted({*classes.opaque_names_in(cls), *_opaque_among(held)}),
-        **classes.carried_findings(cls),
-        "caches": sorted(classes.findings_of(cls).caches & told.derived),
-        "replays": True,
-        "factories": {name: factory for name, factory in factories.items() if factory},
-        "named": classes.must_be_named(cls),
-        "built_per_sample": registration and registration.is_built_per_sample,
-    }
-    return {name: value for name, value in entries.items() if value}

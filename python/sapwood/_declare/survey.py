@@ -6,25 +6,20 @@ flattened, it stays unregistered, and the user can still name it in `opaque=`.
 """
 
 import collections
-import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from sapwood import _compat, _steps
 from sapwood._errors import (
     DeclarationError,
-    OptionError,
     SapwoodError,
     StaticValueError,
-    listing,
-    nearest,
     type_name,
 )
 from sapwood._replay import proof, recipes
 from sapwood._rules import (
     adapters,
     classes,
-    constructors,
     contents,
     cycles,
     introspection,
@@ -34,22 +29,17 @@ from sapwood._rules import (
     split,
     static_keys,
 )
-from sapwood._rules.constructors import constructor_of
 from sapwood._rules.roles import (
     EVERY_OTHER,
-    FIELD_ROLES,
     LOOKS_AT_VALUE,
     TRACED_NAMES,
     ClassRules,
-    DataclassRules,
     Factory,
     Option,
     Role,
-    is_sapwood_dataclass,
 )
 
-_Seen = dict[type, set[Any]]
-"""The classes of a model, each with the attributes that its instances were seen to have."""
+_MANY = 16
 
 
 class Request(NamedTuple):
@@ -68,133 +58,6 @@ class Request(NamedTuple):
         return not owner or any(owner in (base.__name__, base.__qualname__) for base in cls.__mro__)
 
 
-def options_by_class(requests: list[Request], seen: _Seen) -> dict[type, dict[str, Option]]:
-    """Each class's new options, checked against each other and against its earlier ones."""
-    options: dict[type, dict[str, Option]] = {cls: {} for cls in seen}
-    for request in requests:
-        for cls in _targets(request, seen):
-            earlier = classes.registered[cls].own_options if cls in classes.registered else {}
-            other = (earlier | options[cls]).get(request.name, request.option)
-            # A refusal of what derived= names is settled by naming it again.
-            is_mended = other == "derived" and request.name not in options[cls]
-            if other != request.option and not is_mended:
-                raise OptionError(
-                    f"{cls.__name__}.{request.name} is named in both {other}= and "
-                    f"{request.option}=. Registration is permanent: keep one, and restart "
-                    "Python if the other came from an earlier call."
-                )
-            options[cls][request.name] = request.option
-    return options
-
-
-def refuse_wide_names(
-    requests: list[Request], options: dict[type, dict[str, Option]], named: set[type]
-) -> None:
-    """A bare name that is meant for one class would also freeze a parameter of an older model."""
-    for request in requests:
-        if request.option != "static" or request.text != request.name:
-            continue
-        hit = {cls: classes.registered.get(cls) for cls in options if request.name in options[cls]}
-        earlier = [
-            cls.__name__
-            for cls, registration in hit.items()
-            if registration and registration.declared_by and cls not in named
-            if request.name not in classes.told_of(cls).options
-        ]
-        calls = {registration and registration.declared_by for registration in hit.values()}
-        if earlier and len(calls) > 1:
-            meant = next((c.__name__ for c in hit if c.__name__ not in earlier), earlier[0])
-            raise OptionError(
-                f"static={request.text!r} also applies to {listing(earlier)}, which an earlier "
-                f"call registered, so {request.name} would be static in every such instance. Name "
-                f"each class that you mean, as in static='{meant}.{request.name}'."
-            )
-
-
-def _targets(request: Request, seen: _Seen) -> list[type]:
-    said = f"{request.option}= names {request.text!r}"
-    reached = [cls for cls in seen if request.concerns(cls)]
-    if not reached:
-        names = listing(cls.__name__ for cls in seen) or "none"
-        raise OptionError(f"{said}, but the classes to register are: {names}. Name one of them.")
-    known = {cls: mentioned_names(cls) | seen[cls] for cls in reached}
-    targets: list[type] = []
-    declaring: list[type] = []
-    for cls in reached:
-        rules = DataclassRules(cls) if is_sapwood_dataclass(cls) else None
-        if rules and request.name in rules.declared and not _is_for_the_replay(request, rules):
-            _check_agrees(request, rules)
-            # For a field, dynamic= still says that JAX may have the value as it is.
-            (targets if request.option == "dynamic" else declaring).append(cls)
-        elif (
-            request.name in known[cls]
-            or request.name in classes.findings_of(cls).derived
-            or (not rules and _takes_any_attribute(cls))
-        ):
-            targets.append(cls)
-    if request.option == "derived" and targets:
-        targets = _deriving(request, targets, known)
-    if not targets and not declaring:
-        names_seen = {name for cls in reached for name in seen[cls]}
-        raise OptionError(
-            f"{said}, which is no attribute of {listing(cls.__name__ for cls in reached)}."
-            f"{nearest(request.name, sorted(map(str, names_seen or set().union(*known.values()))))}"
-            " If it is set from outside, annotate it in the class body."
-        )
-    return targets
-
-
-def _is_for_the_replay(request: Request, rules: DataclassRules) -> bool:
-    """Whether the request is about a field that the constructor may compute or fill."""
-    if request.name not in rules.open_fields:
-        return False
-    is_argument = rules.fields[request.name].init and not request.name.startswith("_")
-    return not is_argument or request.option == "derived"
-
-
-def _check_agrees(request: Request, rules: DataclassRules) -> None:
-    role = rules.role_of(request.name)
-    declared = next(option for option in FIELD_ROLES if FIELD_ROLES[option] is role)
-    if declared != request.option:
-        raise OptionError(
-            f"{request.option}= names {request.text!r}, but the dataclass {rules.cls.__name__} "
-            f"declares that field {declared}. Change it there, or write 'Class.{request.name}'."
-        )
-
-
-def _deriving(request: Request, targets: list[type], known: dict[type, set[Any]]) -> list[type]:
-    """Those of the classes that could derive the attribute, since it is not their argument."""
-    having = [cls for cls in targets if request.name in known[cls]]
-    deriving = [cls for cls in having if not constructor_of(cls).requires(request.name)]
-    if having and not deriving:
-        raise OptionError(
-            f"derived= names {request.text!r}, which is an argument of {having[0].__name__}'s "
-            "constructor. To keep it from varying, name it in static= or in Parameters(fixed=...)."
-        )
-    return deriving
-
-
-def mentioned_names(cls: type) -> set[str]:
-    """Every name that the class declares or its methods use: a superset of its attributes."""
-    names: set[str] = set()
-    for base in cls.__mro__[:-1]:
-        names |= vars(base).keys() | constructors.annotations_of(base).keys()
-    for _, method in introspection.methods_of(cls):
-        code = method.__code__
-        names.update(code.co_names, code.co_varnames)
-        names.update(text for text in code.co_consts if isinstance(text, str))
-    return {name for name in names if name.isidentifier() and not name.startswith("__")}
-
-
-def _takes_any_attribute(cls: type) -> bool:
-    """Whether nothing in the class limits what its instances are given."""
-    _, init = next(constructors.constructors(cls), (cls, None))
-    return init is None or bool(init.__code__.co_flags & inspect.CO_VARKEYWORDS)
-
-
-_MANY = 16
-
-
 class Place(NamedTuple):
     """A value in the model, with the way that led to it."""
 
@@ -202,7 +65,7 @@ class Place(NamedTuple):
     key: Any = None  # This is the attribute's name or the item's key in `parent`.
     parent: "Place | None" = None
     owner: type | None = None  # This is the nearest registered class above, if there is one.
-    is_met_again: bool = False  # Whether a flatten of the owner would meet a new class here.
+    is_scanned: bool = False  # Whether a flatten of the owner would find a new class here.
     is_from_library: bool = False  # Whether an adapter's model is above it.
 
     def lineage(self) -> "Iterator[Place]":
@@ -222,6 +85,8 @@ class Place(NamedTuple):
 
 
 class Survey:
+    """Takes the options of one `register_model` call. A walk fills the public attributes."""
+
     def __init__(
         self,
         requests: Iterable[Request] = (),
@@ -230,13 +95,13 @@ class Survey:
     ) -> None:
         self.requests, self.opaque, self.derives_all = list(requests), opaque, derives_all
         self.attributes: dict[type, set[Any]] = {}  # Its keys are the classes that were reached.
-        self.places: list[Place] = []  # These are their instances.
+        self._places: list[Place] = []  # These are their instances.
         self.named: set[type] = set()
         self.refused: dict[type, str] = {}  # These were named, but cannot be registered.
         self.from_library: set[type] = set()
         self._proven: set[type] = set()
         self._refusals: list[tuple[Place, DeclarationError]] = []
-        self.failures: list[tuple[Place, SapwoodError]] = []
+        self._failures: list[tuple[Place, SapwoodError]] = []
         self._rules: dict[type, ClassRules] = {}
 
     def walk(self, model: object) -> None:
@@ -248,7 +113,7 @@ class Survey:
             value,
             name,
             owner=type(owner),
-            is_met_again=True,
+            is_scanned=True,
             is_from_library=recipes.is_built_per_sample(type(owner)),
         )
         self._walk([start], enters_registered=False)
@@ -302,7 +167,7 @@ class Survey:
         if self._takes(cls, place, is_named=place.parent is None or is_beside):
             return self._children(place)
         keyed = contents.possible_children(value)
-        return [place.below(child, key, owner=cls, is_met_again=False) for key, child in keyed]
+        return [place.below(child, key, owner=cls, is_scanned=False) for key, child in keyed]
 
     def _unlike(self, place: Place, items: Iterable[tuple[Any, Any]]) -> Iterable[tuple[Any, Any]]:
         """The items of a container, without those that need no look beyond that at one like them.
@@ -343,16 +208,19 @@ class Survey:
         obj, cls = place.value, type(place.value)
         stored, rules = introspection.stored_attributes(obj), self._study(place).for_instance(obj)
         self.attributes[cls].update(stored)
-        self.places.append(place)
+        self._places.append(place)
         if self._refusals and self._refusals[-1][0] is place:
             return []
-        if place.is_met_again and cls not in classes.registered:
+        if place.is_scanned and cls not in classes.registered:
             self._try_statics(place, rules)
         return [
-            place.below(value, name, owner=cls, is_met_again=rules.role_of(name) in LOOKS_AT_VALUE)
+            place.below(value, name, owner=cls, is_scanned=rules.role_of(name) in LOOKS_AT_VALUE)
             for name, value in rules.possible_children(obj).items()
             if name not in stored.get(TRACED_NAMES, ())  # Placeholders must stay leaves.
         ]
+
+    def factories_for(self, cls: type) -> dict[str, Factory]:
+        return {r.name: r.factory for r in self.requests if r.factory and r.concerns(cls)}
 
     def _rules_for(self, obj: object) -> ClassRules:
         """The rules that the class will have. Whether the names are right is checked later."""
@@ -361,10 +229,8 @@ class Survey:
             told = classes.told_of(cls)
             options = {each.name: each.option for each in self.requests if each.concerns(cls)}
             options |= {EVERY_OTHER: "derived"} if self.derives_all else {}
-            factories = {r.name: r.factory for r in self.requests if r.factory and r.concerns(cls)}
-            told = told._replace(
-                options={**told.options, **options}, factories={**told.factories, **factories}
-            )
+            factories = {**told.factories, **self.factories_for(cls)}
+            told = told._replace(options={**told.options, **options}, factories=factories)
             self._rules[cls] = roles.make_rules(cls, told)
         return self._rules[cls]
 
@@ -382,6 +248,7 @@ class Survey:
         return self._rules_for(obj)
 
     def raise_refusal(self) -> None:
+        """Raise, if an instance cannot be kept in step with its constructor's arguments."""
         for place, error in self._refusals:
             if place.parent is None:
                 raise error
@@ -391,6 +258,11 @@ class Survey:
                 for each in outermost
             ]
             raise type(error)(f"At {place.path}, {error}{''.join(opaque)}")
+
+    def raise_failure(self) -> None:
+        """Raise now, if there is an error that a flatten would raise later."""
+        if self._failures:
+            raise self._failures[0][1]
 
     def _try_statics(self, place: Place, rules: ClassRules) -> None:
         obj = place.value
@@ -429,7 +301,7 @@ class Survey:
                 break
         parts = (each for each in place.lineage() if each is not place)
         culprit = next((each for each in parts if type(each.value) in self.attributes), None)
-        if culprit and culprit.is_met_again and type(culprit.value) not in classes.registered:
+        if culprit and culprit.is_scanned and type(culprit.value) not in classes.registered:
             self._fail(culprit, cycles.cycle_error(loop[::-1]))
 
     def _new_parts_above(self, place: Place) -> list[Place]:
@@ -437,9 +309,10 @@ class Survey:
         parts = []
         for each in place.lineage():
             cls = type(each.value)
-            if not each.is_met_again or cls in classes.registered or cls in self.named:
+            if not each.is_scanned or cls in classes.registered or cls in self.named:
                 break
-            parts += [each] * (cls in self.attributes)
+            if cls in self.attributes:
+                parts.append(each)
         return parts
 
     def _fail(self, place: Place, error: SapwoodError) -> None:
@@ -448,17 +321,17 @@ class Survey:
             f"Cannot flatten {place.path}: {error} {outermost} is not yet registered, so if it "
             f"has no parameters of your fit, call register_model(model, opaque={outermost})."
         )
-        self.failures.append((place, type(error)(message)))
+        self._failures.append((place, type(error)(message)))
 
     def fit_classes(self, given_options: Iterable[type]) -> list[type]:
         """The classes to register. One that failed is met again, and refused, by a flatten."""
-        failed = {type(p.value) for at, _ in self.failures for p in self._new_parts_above(at)}
+        failed = {type(p.value) for at, _ in self._failures for p in self._new_parts_above(at)}
         failed -= {*given_options}
         if not failed:
             return list(self.attributes)
         fit = {*self.named, *given_options} | {
             type(place.value)
-            for place in self.places
+            for place in self._places
             if failed.isdisjoint(type(each.value) for each in place.lineage())
         }
         return [cls for cls in self.attributes if cls in fit]

@@ -31,7 +31,7 @@ class Changes:
         if owner and any(map(LOOKS_AT_VALUE.__contains__, roles)):
             # Unflatten would take a part of a new class for a placeholder, so register it first.
             member = next(p for p in cursor.lineage() if p.parent is owner)
-            registry.meet(owner.value, member.step.name, value)
+            registry.admit_value(owner.value, member.step.name, value)
         cursor.hold(value)
         self.opened.update(cursor.lineage())
         self.opened.remove(cursor)
@@ -80,4 +80,4 @@ def _is_traced_now(member: Cursor, role: Role, old: Any, new: Any, is_replaced: 
     if split.needs_pin(role, old):
         return not split.can_pin(new)
     owner = member.holder
-    return split.decide(role, new, registry.meet, owner, member.step.name).is_traced
+    return split.decide(role, new, registry.admit_value, owner, member.step.name).is_traced

@@ -52,8 +52,8 @@ def methods_of(cls: type) -> Iterator[tuple[str, types.FunctionType]]:
     """Each function that the class or a base defines, with those of its properties."""
     for base in cls.__mro__[:-1]:
         for name, member in vars(base).items():
-            inner = (getattr(member, part, None) for part in ("fget", "fset", "func", "__func__"))
-            for function in (member, *inner, getattr(member, "__wrapped__", None)):
+            parts = "fget", "fset", "fdel", "func", "__func__", "__wrapped__"
+            for function in (member, *(getattr(member, part, None) for part in parts)):
                 if isinstance(function, types.FunctionType):
                     unwrapped = inspect.unwrap(function)
                     yield name, unwrapped if isinstance(unwrapped, types.FunctionType) else function

@@ -292,7 +292,11 @@ class PlainRules(ClassRules):
 
     def refresh(self, obj: object) -> None:
         for name, make in self.fresh.items():
-            introspection.store(obj, name, make())
+            # Most are serial numbers, for which leaving the trace would only slow each rebuild.
+            if type(value := make()) not in leaves.ATOMS and _compat.under_trace():
+                with _compat.outside_any_trace():  # The instance may outlive the trace.
+                    value = make()
+            introspection.store(obj, name, value)
 
 
 class SlottedRules(PlainRules):
