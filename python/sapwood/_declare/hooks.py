@@ -22,7 +22,6 @@ from typing import Any
 from sapwood import _compat
 from sapwood._errors import DeclarationError, SapwoodError
 from sapwood._replay import proof, running
-from sapwood._replay.proof import is_safe_to_keep
 from sapwood._rules import classes, introspection
 from sapwood._rules.roles import EVERY_OTHER, ClassRules, DataclassRules, Factory
 from sapwood._steps import attribute
@@ -278,7 +277,7 @@ class TraceSafeProperty(functools.cached_property[Any]):
         if self.attrname in stored:
             return stored[self.attrname]
         value = self.func(instance)
-        return stored.setdefault(self.attrname, value) if is_safe_to_keep(value) else value
+        return stored.setdefault(self.attrname, value) if proof.is_safe_to_keep(value) else value
 
 
 _LRU_CACHE = type(functools.lru_cache(len))

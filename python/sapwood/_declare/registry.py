@@ -261,7 +261,7 @@ def _may_be_spared(cls: type, names: tuple[Any, ...]) -> bool:
 
 
 def _after_rebuild(obj: object) -> None:
-    """The hook is looked up afresh, since a layout outlives a change of its class's options."""
+    """The hook is looked up each time, since a layout outlives a change of options."""
     if hook := classes.rules_of(type(obj)).after_rebuild:
         hook(obj)
 

@@ -30,7 +30,7 @@ from sapwood._replay.comparing import ABSENT, Comparison, differing
 from sapwood._replay.evaluating import Replayer
 from sapwood._replay.running import Run
 from sapwood._replay.study import Problem, Recipe
-from sapwood._rules import classes, introspection, leaves, split
+from sapwood._rules import classes, contents, introspection, leaves, split
 from sapwood._rules.constructors import constructor_of
 from sapwood._rules.roles import ClassRules, keep_marker
 from sapwood._rules.wording import show
@@ -235,8 +235,15 @@ def is_safe_to_keep(value: object) -> bool:
     if not _compat.under_trace():
         return True
     # Any other kind of object, a closure for one, might hide a tracer.
-    held = jax.tree.leaves(value)
-    return all(leaves.is_plain_data(x) and not running.is_tracer(x) for x in held)
+    is_plain = all(map(leaves.is_plain_data, jax.tree.leaves(value)))
+    return is_plain and not any(map(running.is_tracer, contents.walk(value, _all_inside)))
+
+
+def _all_inside(value: object) -> Iterable[Any] | None:
+    """Beside the children, this has what a flatten drops, which may hold a tracer just as well."""
+    if type(value) in classes.registered:
+        return introspection.stored_attributes(value).values()
+    return [child for _, child in contents.possible_children(value)] or None
 
 
 def compute(obj: object, name: str) -> dict[Any, Any]:
