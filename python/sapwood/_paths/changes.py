@@ -64,7 +64,8 @@ class Changes:
             if role in SPLIT_BY_VALUE and (each in self.replaced or each in self.opened):
                 is_traced = _is_traced_now(each, role, values[index], value, each in self.replaced)
             values[index] = CHILD if is_traced else value
-            children += [value] * is_traced
+            if is_traced:
+                children.append(value)
         node = core.unflatten(core.make_aux(layout, tuple(values)), children)
         rows = list(zip(layout.names, inner, strict=True))
         replaced = {name for name, each in rows if each in self.replaced}

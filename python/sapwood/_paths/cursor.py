@@ -44,6 +44,9 @@ class Cursor:
         "step",
         "value",
     )
+    depth: int
+    is_static: bool
+    _repeats: unfolding.Repeats
 
     def __init__(
         self,
@@ -52,17 +55,19 @@ class Cursor:
         parent: "Cursor | None" = None,
         is_static: bool = False,
     ) -> None:
-        self.step, self.parent = step, parent
-        self.depth: int = parent.depth + 1 if parent else 0
-        self.is_static: bool = is_static or (parent is not None and parent.is_static)
-        self._repeats: unfolding.Repeats = parent._repeats if parent else unfolding.Repeats()
-        self.hold(value)
+        self.step, self.parent, self.value = step, parent, value
+        self.aux: Any = None  # It is known once `inner` has been read.
+        self._inner: list[Cursor] | None = None if type(value) is float else _UNOPENED
+        self._by_name: dict[Name, Cursor] | None = None
+        if parent is None:
+            self.depth, self.is_static, self._repeats = 0, is_static, unfolding.Repeats()
+        else:
+            self.depth, self._repeats = parent.depth + 1, parent._repeats
+            self.is_static = is_static or parent.is_static
 
     def hold(self, value: Any) -> None:
-        self.value = value
-        self.aux: Any = None  # It is known once `inner` has been read.
-        self._inner: list[Cursor] | None = _UNOPENED
-        self._by_name: dict[Name, Cursor] | None = None
+        """Stand at another value in the same place."""
+        self.value, self.aux, self._inner, self._by_name = value, None, _UNOPENED, None
 
     @property
     def is_registered(self) -> bool:
@@ -77,7 +82,7 @@ class Cursor:
     def inner(self) -> "list[Cursor] | None":
         """The children and the static attributes, or None for a leaf."""
         if self._inner is _UNOPENED:
-            inner = None if type(self.value) is float else self._open()
+            inner = self._open()
             if inner and self.depth >= cycles.MAX_DEPTH:
                 *_, root = self.lineage()
                 cycles.check_tree(root.value)
@@ -118,9 +123,8 @@ class Cursor:
 
     def _open_registered(self) -> "list[Cursor]":
         children, aux = flatten_node(self.value)
-        self.aux = registry.with_orders(
-            aux, ()
-        )  # `with_children` keeps each dict's order by itself.
+        # `with_children` keeps each dict's order by itself.
+        self.aux = registry.with_orders(aux, ())
         layout, remaining = self.aux.layout, iter(children)
         inner, stored = [], None
         for step, name, value in zip(_steps_of(layout), layout.names, self.aux.values, strict=True):
@@ -164,12 +168,7 @@ class Cursor:
 
     def walk(self, not_below: "Container[Cursor]" = ()) -> "Iterator[Cursor]":
         """This cursor and all below it, in leaf order. Static values are not opened."""
-        pending = [self]
-        while pending:
-            cursor = pending.pop()
-            yield cursor
-            if not cursor.is_static and cursor not in not_below:
-                pending += reversed(cursor.inner or ())
+        return contents.walk(self, lambda at: None if at.is_static or at in not_below else at.inner)
 
     def close(self) -> None:
         """Let go of every value. Cursors refer to each other, so they outlast their use."""

@@ -5,6 +5,7 @@
 
 import collections
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from sapwood import _compat
 from sapwood._errors import PathError, listing, type_name
@@ -50,27 +51,29 @@ def distinct_leaves(root: Cursor, repeats: Repeats) -> list[Cursor]:
     return [cursor for cursor in walk if not cursor.is_static and cursor.inner is None]
 
 
-def may_have_repeats(values: Iterable[object]) -> bool:
+def may_have_repeats(values: object) -> bool:
     """This is much quicker than `repeats_in`, since it flattens none of sapwood's own classes."""
-    seen, pending = {}, list(values)
-    while pending:
-        value = pending.pop()
-        if type(value) in leaves.ATOMS or leaves.is_plain_data(value):
-            continue
-        if id(value) in seen:
-            if is_any_part(value):
-                return True
-            if not leaves.ATOMS.issuperset(map(type, contents.container_items(value) or ())):
-                return True
-            continue
-        seen[id(value)] = value
+    met: list[int] = []
+
+    def nodes_in(value: object) -> list[object]:
         if type(value) in classes.registered:
-            pending += introspection.stored_attributes(value).values()
+            items: Iterable[object] = introspection.stored_attributes(value).values()
         else:
-            pending += contents.container_items(value) or [
-                child for _, child in contents.possible_children(value)
-            ]
-    return False
+            items = (child for _, child in contents.possible_children(value))
+        nodes = [item for item in items if type(item) is not float and _may_hold_parts(item)]
+        met.extend(map(id, nodes))
+        return nodes
+
+    collections.deque(contents.walk(values, nodes_in), maxlen=0)
+    return len(set(met)) < len(met)
+
+
+def _may_hold_parts(value: Any) -> bool:
+    if type(value) is tuple:
+        return not leaves.ATOMS.issuperset(map(type, value))
+    return type(value) in classes.registered or (
+        not leaves.is_plain_data(value) and is_any_part(value)
+    )
 
 
 class Twins:
