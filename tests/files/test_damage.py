@@ -20,7 +20,6 @@ from saved import assert_identical, both_formats, document
 from support import Bag, Gaussian, Tuned, raises
 
 import sapwood as sw
-from sapwood._files import limits
 from sapwood._rules import classes
 
 SEEDS = int(os.environ.get("SAPWOOD_TEST_SEEDS", "12"))
@@ -68,15 +67,15 @@ def test_a_changed_byte_of_an_archive_never_changes_a_number(folder):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("", ["empty"]),
-        ('{"x": 1,\n}', ["line", "comma"]),
-        ('{"x": 1 // guess\n}', ["line 1", "// guess", "no comments"]),
+        ("", ["line 1 column 1", "Expecting value"]),
+        ('{"x": 1,\n}', ["not valid JSON", "line"]),
+        ('{"x": 1 // guess\n}', ["line 1 column 9", "Expecting ','"]),
         ("{'x': 1}", ["double quotes"]),
-        ("{\N{LEFT DOUBLE QUOTATION MARK}x\N{RIGHT DOUBLE QUOTATION MARK}: 1}", ["straight"]),
-        ('```json\n{"x": 1}\n```', ["code block"]),
-        ('{"x": .5}', ["0.5"]),
-        ('{"x": 1,5}', ["1,5", "decimals a point"]),
-        ('{"x": True}', ["true, false and null"]),
+        ("{\N{LEFT DOUBLE QUOTATION MARK}x\N{RIGHT DOUBLE QUOTATION MARK}: 1}", ["double quotes"]),
+        ('```json\n{"x": 1}\n```', ["line 1 column 1", "Expecting value"]),
+        ('{"x": .5}', ["line 1 column 7", "Expecting value"]),
+        ('{"x": 1,5}', ["line 1 column 9", "Expecting property name"]),
+        ('{"x": True}', ["line 1 column 7", "Expecting value"]),
         ('{"x": 1, "x": 2}', ["'x' twice", "1 and 2"]),
         ('{"x": ' + "1" * 5000 + "}", ["not valid JSON"]),
         ('{"é": 1}'.encode("cp1252"), ["UTF-8"]),
@@ -94,7 +93,7 @@ def test_text_that_is_not_json_names_its_cause(folder, text, words):
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        (b"x = 1\ny = 1,5", ["not valid TOML", "line 2", "y = 1,5"]),
+        (b"x = 1\ny = 1,5", ["not valid TOML", "line 2, column 6"]),
         ("x = 1".encode("utf-16"), ["UTF-8"]),
         (b"x = " + b"[" * 100_000, ["200 levels"]),
     ],
@@ -142,6 +141,8 @@ def edited(tree, *edits):
         ('"float64"', '"object"', sw.FormatError, ["no dtype of numbers"]),
         ("[3]", "[100000, 100000]", sw.StructureError, ["w has 3 items"]),
         ("[3]", "[0, 1000000000000]", sw.FormatError, ["1 TiB"]),
+        ('"float64"', '"longdouble999"', sw.FormatError, ["longdouble999", "this machine"]),
+        ('"float64"', '"<U100000000"', sw.FormatError, ["does not spell out"]),
         ('"holds"', '"held"', sw.FormatError, ["damaged"]),
     ],
 )
@@ -276,7 +277,7 @@ def test_references_that_unfold_without_end():
 
 
 def test_aliases_that_unfold_without_end(monkeypatch):
-    monkeypatch.setattr(limits, "MOST_UNWRITTEN", 1000)
+    monkeypatch.setattr("sapwood._files.source.MOST_UNWRITTEN", 1000)
     aliases = functools.reduce(lambda inner, _: [inner, inner], range(60), 1)
     for like in (np.ones(2), (), None, "text", 1.0):
         for rename in ({}, {"**.a": None}):

@@ -3,6 +3,8 @@
 import dataclasses
 import json
 
+import hypothesis
+import hypothesis.strategies as st
 import numpy as np
 import pytest
 from saved import assert_identical, both_formats, document, round_trip
@@ -142,6 +144,9 @@ def test_renaming_with_and_without_a_model(suffix, old, rename, new):
         ({"a": 1.0}, {"a": "a.x"}, {"a": {"x": 1.0}}),
         ({"a": {"b": {"x": 1.0}}}, {"a.b.x": "x"}, {"x": 1.0}),
         ({"x": 1.0, "y": 2.0}, {"x": "c[0]", "y": "c[1]"}, {"c": np.array([1.0, 2.0])}),
+        ({"s": {"value": 1.0}}, {"s.value": "s"}, {"s": 1.0}),
+        ({"x": {"x": 1.0}}, {"**.x": "**.y"}, {"y": {"y": 1.0}}),
+        ({"a:b": 1.0}, {"a:b": "c:d"}, {"c:d": 1.0}),
         ({"c": (1.0, 2.0)}, {"c[0]": "x", "c[1]": "y"}, {"x": 1.0, "y": 2.0}),
         ({"p": [{"s": 1.0}, {"s": 2.0}]}, {"p.*.s": "w.*"}, {"w": np.array([1.0, 2.0])}),
     ],
@@ -160,6 +165,41 @@ def test_renaming_dotted_keys_and_shared_parts():
     part = Old(2.0, 3.0)
     found = round_trip({"a": part, "b": part}, rename={"a": None, "Old": Renamed, "r": "radius"})
     assert_identical(found, {"b": Renamed(2.0, 3.0)})
+
+
+WORDS = ["", "-1", "0", "a.b", "w[0]", " a", "*", "**", "?", "$same", "$array", "$type", "$comment"]
+WORDS += ["sapwood", "types", "real", "a:b", "['a']", "Mobility [m2.s-1]"]
+KEYS = st.sampled_from(WORDS) | st.text("a1-.[]'\" $*?:\\<>", max_size=5) | st.text(max_size=3)
+
+
+@hypothesis.given(st.lists(KEYS, min_size=2, max_size=4, unique=True), KEYS)
+def test_any_key_that_json_can_spell(keys, outer):
+    values = {key: float(number + 1) for number, key in enumerate(keys)}
+    tree, like = {outer: values}, {outer: dict.fromkeys(keys, 0.0)}
+    assert sw.load(values, like=like[outer]) == values
+    assert sw.load(tree, like=like) == round_trip(tree, like=like) == round_trip(tree) == tree
+    by_path = {path: sw.get(tree, path) for path in sw.paths(tree)}
+    hypothesis.assume(not by_path.keys() & {outer, *keys})  # Such a name would be taken as a key.
+    assert sw.load(by_path, like=like) == tree
+
+    plain = {f"x{number}": value for number, value in enumerate(values.values())}
+    paths = {f"[{outer!r}][{key!r}]": name for key, name in zip(keys, plain)}
+    blank, back = dict.fromkeys(plain, 0.0), {name: path for path, name in paths.items()}
+    for source in (tree, document(tree)):
+        assert sw.load(source, like=blank, rename=paths) == plain
+    assert sw.load(plain, like=like, rename=back) == tree
+    swap = {f"[{keys[0]!r}]": f"[{keys[1]!r}]", f"[{keys[1]!r}]": f"[{keys[0]!r}]"}
+    assert round_trip(values, rename=swap) == values | {keys[0]: 2.0, keys[1]: 1.0}
+
+
+@hypothesis.given(st.lists(st.integers() | st.integers(-2, 2), min_size=2, unique=True, max_size=3))
+def test_int_keys_that_json_has_turned_into_strings(keys):
+    values = {key: float(number + 1) for number, key in enumerate(keys)}
+    typed, like = json.loads(json.dumps({"m": values})), {"m": dict.fromkeys(keys, 0.0)}
+    assert sw.load(typed, like=like) == {"m": values}
+    swap = {f"m[{keys[0]}]": f"m[{keys[1]}]", f"m[{keys[1]}]": f"m[{keys[0]}]"}
+    for source in (typed, document({"m": values})):
+        assert sw.load(source, like, rename=swap)["m"] == values | {keys[0]: 2.0, keys[1]: 1.0}
 
 
 def test_a_renaming_that_is_of_no_use_to_this_file_is_passed_over():

@@ -1,4 +1,5 @@
 import collections
+import concurrent.futures
 import dataclasses
 import datetime
 import enum
@@ -23,7 +24,7 @@ from saved import assert_identical, both_formats, document, round_trip
 from support import Bag, Gaussian, Pair, Tuned, raises, run_script, scene
 
 import sapwood as sw
-from sapwood._files import archive
+from sapwood._files import disk
 from sapwood._rules import unfolding
 
 Point = collections.namedtuple("Point", "x y")
@@ -116,7 +117,7 @@ def test_every_bit_of_an_array(suffix, dtype):
 
 @pytest.mark.parametrize("dtype", ["?", ">f8", "c8", "bfloat16"])
 def test_an_array_that_is_written_in_several_chunks(dtype):
-    array = (np.arange(600_006) % 251).astype(jnp.dtype(dtype)).reshape(2, -1)
+    array = (np.arange(1_200_006) % 251).astype(jnp.dtype(dtype)).reshape(2, -1)
     tree = [array, array.T, array[:, ::2]]
     assert_identical(round_trip(tree, ".npz"), tree)
 
@@ -404,7 +405,7 @@ def looped():
         (ByHand, sw.LeafError, ["ByHand's own code"]),
         (lambda: np.ma.masked_array([1.0], [True]), sw.LeafError, ["a mask", "filled"]),
         (lambda: np.array([None]), sw.LeafError, ["dtype is object"]),
-        (lambda: np.array(["2020"], "M8[D]"), sw.LeafError, ["datetime64"]),
+        (lambda: np.zeros(1, [("a", object)]), sw.LeafError, ["[('a', 'O')]", "portable"]),
         (lambda: np.ones(1).view(np.recarray), sw.LeafError, ["recarray", "np.asarray"]),
         (donated, sw.LeafError, ["donated"]),
         (looped, sw.StructureError, ["[0][1]", "itself"]),
@@ -450,25 +451,79 @@ def test_a_failed_write_leaves_the_earlier_file_whole(folder, monkeypatch, error
 
     path = folder / "fit.npz"
     sw.save(path, [1.0])
-    monkeypatch.setattr(archive, "write", fail)
+    monkeypatch.setattr(disk, "_write_archive", fail)
     with pytest.raises(type(error)):
         sw.save(path, [2.0])
     assert sw.load(path) == [1.0] and list(folder.iterdir()) == [path]
 
 
-def test_a_disk_error_that_only_an_early_sync_hears_of(folder, monkeypatch):
-    has_failed = threading.Event()
+def test_a_disk_error_that_only_the_sync_hears_of(folder, monkeypatch):
+    def fail(descriptor):
+        raise OSError(5, "Input/output error")
 
-    def fail_once(descriptor):
-        if not has_failed.is_set():
-            has_failed.set()
-            raise OSError(5, "Input/output error")
-
-    monkeypatch.setattr(os, "fsync", fail_once)
-    monkeypatch.setattr(archive, "write", lambda *_: has_failed.wait(60))
+    monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(OSError, match=r"Input/output error.*fit\.npz"):
         sw.save(folder / "fit.npz", [1.0])
     assert not list(folder.iterdir())
+
+
+def test_a_write_protected_file_is_not_replaced(tmp_path):
+    source = """
+        import os, tempfile, sapwood as sw
+        with tempfile.TemporaryDirectory() as folder:
+            sw.save(path := os.path.join(folder, "best.json"), 1.0)
+            os.chmod(path, 0o444)
+            if (user := os.geteuid()) == 0:  # Modes do not bind root.
+                for each in (folder, path):
+                    os.chown(each, 65534, -1)
+                os.seteuid(65534)
+            try:
+                sw.save(path, 2.0)
+            except PermissionError as error:
+                print(error.filename == path, end=" ")
+            os.seteuid(user)
+            print(sw.load(path), os.listdir(folder))
+    """
+    assert run_script(tmp_path, source) == "True 1.0 ['best.json']\n"
+
+
+def test_the_drafts_of_killed_saves_do_not_pile_up(folder, tmp_path):
+    source = """
+        import os, sys, sapwood as sw
+        os.fsync = lambda descriptor: os._exit(0)
+        for _ in range(3):
+            if os.fork() == 0:
+                sw.save(sys.argv[1], [2.0])
+            os.wait()
+    """
+    sw.save(path := folder / "fit.json", [1.0])
+    run_script(tmp_path, source, path)
+    assert sw.load(path) == [1.0] and len(list(folder.iterdir())) == 2
+    sw.save(path, [3.0])
+    assert list(folder.iterdir()) == [path]
+
+
+def test_a_save_that_starts_during_another_leaves_that_ones_draft_alone(folder, monkeypatch):
+    def interrupt(descriptor):
+        monkeypatch.undo()
+        sw.save(path, ["the second, and longer"])
+        assert sw.load(path) == ["the second, and longer"]
+
+    path = folder / "fit.json"
+    monkeypatch.setattr(os, "fsync", interrupt)
+    sw.save(path, [1.0])
+    assert sw.load(path) == [1.0] and list(folder.iterdir()) == [path]
+
+
+def test_many_saves_to_one_path_never_give_a_mixed_file(folder):
+    def save_and_load(number):
+        sw.save(folder / "fit.npz", np.full(number + 1000, number))
+        found = sw.load(folder / "fit.npz")
+        return found.tolist() == [found[0]] * (found[0] + 1000)
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(save_and_load, range(60)))
+    assert len(list(folder.iterdir())) == 1
 
 
 def test_saving_as_python_exits(tmp_path):

@@ -3,13 +3,11 @@
 A file has two halves. One holds plain values, shaped like the model. The other holds each value's
 *form*, which says what type it had. `docs/stored-data.md` specifies both.
 
-`saving` has `writer` turn a model into such a document, and `text` or `archive` write it.
-
-`loading` reads one back, or takes a typed mapping, which is the first half alone. `entries` opens
-either as one kind of tree, and `renaming` moves its branches. Then `building` makes new objects of
-it, which `matching` holds against today's classes; or `filling` and `leaf_filling` pour it into a
-copy of `like`.
-
-Both directions share `numbers`, `settings` (enums, dtypes and the like), `names` (classes and
-functions), `parts` (what a class expects of an instance) and `limits`.
+    saving        `save`: makes such a document of a model
+    loading       `load`: with `like=`, puts the source's values into a copy of the model
+    source        a document or a typed mapping as named values, and `rename=`
+    building      new objects from those values, as their forms say
+    numbers       the types of numbers and arrays, and their exact JSON
+    definitions   classes, functions and settings such as enums, by name
+    disk          JSON and TOML text, `.npz` archives, and replacing a file in one step
 """

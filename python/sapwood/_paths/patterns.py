@@ -39,7 +39,7 @@ ANY_STEP = Selector(glob="*")
 ANY_STEPS = Selector()
 
 
-def _literal(text: str, in_brackets: bool) -> Selector:
+def literal(text: str, in_brackets: bool) -> Selector:
     if match := _INDEX.fullmatch(text):
         number = int(match[1] or text)
         return Selector((number, text) if in_brackets else (text, number))
@@ -57,12 +57,12 @@ def _bracketed(text: str) -> Selector:
         return Selector((_unquote(text) if "\\" in text else text[1:-1],))
     if text[:1] + text[-1:] == "<>" and _STRING.fullmatch(text[1:-1]):
         return Selector((Label(_unquote(text[1:-1])),))
-    return ANY_STEP if text == "*" else _literal(text, in_brackets=True)
+    return ANY_STEP if text == "*" else literal(text, in_brackets=True)
 
 
 def parse(pattern: object) -> tuple[Selector, ...]:
     if type(pattern) is int:
-        return (_literal(str(pattern), in_brackets=True),)
+        return (literal(str(pattern), in_brackets=True),)
     if not isinstance(pattern, str):
         raise PathError(
             f"A path is a string such as 'lens.centre[0]', but this is a {type_name(pattern)}: "
@@ -95,7 +95,7 @@ def parse(pattern: object) -> tuple[Selector, ...]:
             if "*" in word:
                 selectors.append(ANY_STEPS if word == "**" else Selector(glob=word))
             else:
-                selectors.append(_literal(word, in_brackets=False))
+                selectors.append(literal(word, in_brackets=False))
         position = match.end()
     return tuple(selectors)
 
