@@ -205,11 +205,17 @@ def within(trace: object) -> AbstractContextManager[Any]:
     return _set_current_trace(trace)  # type: ignore[no-any-return]
 
 
-class RecordedTracer(Tracer):  # type: ignore[type-arg]
-    """The base of `_many`'s tracers. It has the private members that JAX expects of a tracer."""
+class Pending(Tracer):  # type: ignore[type-arg]
+    """The tracer of `_many.recording`. It is here for the private members that JAX expects of one.
 
-    __slots__ = ("aval",)
+    It stands for the value in one slot of a program. `place` is that program, and later the value.
+    """
+
+    __slots__ = ("aval", "place", "slot")
     recorder: Any = _trace_slot
+
+    def __init__(self, recorder: object, aval: Any, place: Any, slot: int) -> None:
+        self.recorder, self.aval, self.place, self.slot = recorder, aval, place, slot
 
     def full_lower(self) -> Any:
         return self

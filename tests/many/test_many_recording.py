@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 from jax.experimental import checkify, io_callback
 from jax.sharding import PartitionSpec
-from support import Bag, Pair, arr, assert_close, leaves, run_script
+from support import Bag, Pair, arr, assert_close, count_kinds, leaves, run_script
 
 import sapwood as sw
 
@@ -224,7 +224,26 @@ def test_a_rule_that_cannot_be_traced_matters_only_to_a_gradient():
     assert compiled(sw.sum_parts, lambda x: forward_only(x + 1)) == 38
 
 
-def test_ordered_callbacks_keep_their_order_across_kinds():
+@pytest.fixture(params=["arguments", "vector"])
+def parts_from(request):
+    """Makes a function of a list take either. A kind with effects is merged only from a vector."""
+
+    def convert(fn, numbers):
+        if request.param == "arguments":
+            return fn, numbers
+        parameters = sw.Parameters(numbers)
+        return lambda vector: fn(parameters.unravel(vector)), parameters.ravel()
+
+    return convert
+
+
+def test_a_kind_with_effects_is_merged_if_it_comes_from_one_vector():
+    parameters = sw.Parameters([n + 0.5 for n in range(9)])
+    fn = lambda x: jax.debug.print("{}", x) or x
+    assert count_kinds(fn, parameters.ravel(), parameters.unravel) == 1
+
+
+def test_ordered_callbacks_keep_their_order_across_kinds(parts_from):
     seen = []
 
     def run(xs):
@@ -236,7 +255,8 @@ def test_ordered_callbacks_keep_their_order_across_kinds():
 
         return sw.sum_parts(fn, enumerate(xs))
 
-    jax.block_until_ready(jax.jit(run)([1.0] * 6))
+    run, argument = parts_from(run, [1.0] * 6)
+    jax.block_until_ready(jax.jit(run)(argument))
     jax.effects_barrier()
     assert seen == [(0, -1), (1, 2), (2, 2), (3, -1), (4, 2), (5, 2)]
 
@@ -261,9 +281,10 @@ def test_a_callback_of_a_shared_value_runs_once_for_each_part():
     assert len(seen) == 4
 
 
-def test_a_check_reports_the_first_part_that_fails():
+def test_a_check_reports_the_first_part_that_fails(parts_from):
     fn = lambda x: checkify.check(x < 1.5, "too large: {}", x) or x
-    error, _ = jax.jit(checkify.checkify(functools.partial(sw.sum_parts, fn)))(NUMBERS)
+    run, argument = parts_from(functools.partial(sw.sum_parts, fn), NUMBERS)
+    error, _ = jax.jit(checkify.checkify(run))(argument)
     assert "too large: 2.0" in error.get()
 
 

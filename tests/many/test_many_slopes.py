@@ -73,6 +73,20 @@ def test_fixed_arguments_in_every_way_of_running_a_kind(fn, enclose):
     assert_same(slopes(sw.sum_parts), slopes(loop))
 
 
+@pytest.mark.parametrize("enclose", [jax.jit, sw.jit])
+def test_fixed_arguments_in_a_kind_with_effects(enclose):
+    seen = []
+    fn = lambda part: jax.debug.callback(seen.append, part.flux) or elongation(part)
+
+    def slopes(way, fn):
+        compiled = enclose(lambda parts: way(fn, parts))
+        return jax.jacfwd(lambda vector: compiled(partly_fixed(vector)))(arr(1, 2, 3, 4))
+
+    assert_same(slopes(sw.sum_parts, fn), slopes(loop, elongation))
+    jax.effects_barrier()
+    assert sorted(map(float, seen)) == [1, 2, 2, 4]
+
+
 def test_results_that_no_free_number_reaches_have_no_slope():
     fn = lambda part: (elongation(part), part.e1 * 0, (part.flux > 1).astype(int))
 

@@ -1,12 +1,12 @@
 """The public `map_parts` and `sum_parts`.
 
 They check their arguments, and choose among three ways to run: the plain loop, a recording of every
-part, or one trace for each structure.
+part, or with `alike=True`, one trace for each structure under `vmap`.
 """
 
-import dataclasses
-import numbers
+import itertools
 import operator
+import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -25,14 +25,15 @@ from sapwood._errors import (
     type_name,
     warn,
 )
-from sapwood._many import kinds
+from sapwood._many.kinds import Columns
 from sapwood._many.programs import source_of
 from sapwood._many.recording import Recorder
-from sapwood._many.results import Results, type_of, with_type
+from sapwood._many.results import Results, with_type
 from sapwood._paths import ordering, patterns
+from sapwood._paths.changes import Changes
 from sapwood._paths.cursor import Cursor
-from sapwood._rules import classes, introspection, meanings, split, static_keys
-from sapwood._rules.leaves import can_stack, jax_type
+from sapwood._rules import classes, contents, introspection, meanings, split, static_keys
+from sapwood._rules.leaves import can_stack, is_scalar, jax_type
 from sapwood._rules.wording import leaf_problem, show
 
 _Part = TypeVar("_Part")
@@ -124,16 +125,14 @@ def _checked_batch_size(batch_size: Any) -> int | None:
     return operator.index(batch_size)
 
 
-def _is_staging() -> bool:
-    """Whether operations join a program, instead of running at once.
+def _can_record() -> bool:
+    """Whether operations join a program, and this JAX has what a recording needs.
 
     They run at once under a `grad` or `vmap` with no `jit` around it. There is then nothing to
     compile, and the function may read the values that it computes.
     """
-    return _compat.under_trace() and not _compat.is_concrete(jax.lax.iota(np.int32, 1))
-
-
-def _can_record() -> bool:
+    if not _compat.under_trace() or _compat.is_concrete(jax.lax.iota(np.int32, 1)):
+        return False
     if _compat.LACKING_TO_RECORD:
         warn(f"{_compat.LACKING_TO_RECORD[0]} Until then each part is compiled by itself, slowly.")
     return not _compat.LACKING_TO_RECORD
@@ -149,39 +148,32 @@ def _run(
 ) -> None:
     vary, batch_size = as_names(vary, "vary"), _checked_batch_size(batch_size)
     if alike:
-        run_alike(fn, [part for _, part in results.numbered(parts)], results, vary, batch_size)
-    elif _is_staging() and _can_record():
+        all_parts = [part for _, part in results.numbered(parts)]
+        for table in _by_structure(all_parts, vary):
+            _run_alike(fn, all_parts[min(table)], table, results, vary, batch_size)
+    elif _can_record():
         Recorder(_compat.current_trace(), results, batch_size).record(fn, parts)
     else:
         for member, part in results.numbered(parts):
             results.add(member, fn(part))
 
 
-def run_alike(
-    fn: Callable[[Any], Any],
-    parts: Sequence[Any],
-    results: Results,
-    vary: Sequence[str],
-    batch_size: int | None,
-) -> None:
+def _by_structure(parts: Sequence[Any], vary: Sequence[str]) -> Iterable[dict[int, list[Any]]]:
+    """For each structure, the leaves and then the varied numbers of each part that has it."""
     for pattern in vary if parts else ():
-        _require_match(pattern, parts)
+        if not any(patterns.search(Cursor(part), patterns.parse(pattern)) for part in parts):
+            raise PathError(
+                f"vary= names a path that no part has. Paths start inside a part: in part 0 "
+                f"({type_name(parts[0])}), {patterns.no_match(Cursor(parts[0]), pattern)}"
+            )
     tables: dict[Hashable, dict[int, list[Any]]] = {}
     for member, part in enumerate(parts):
-        varied = []
-        if vary:
-            varied = [place.value for place in _varied(Cursor(part), vary)]
-            part = _with_varied(part, vary, [0] * len(varied))
-        leaves, structure = _flatten(part)
+        blanked, varied = _swap_varied(part, vary, itertools.repeat(0)) if vary else (part, [])
+        leaves, structure = _flatten(blanked)
         leaves += varied
-        key = structure, *(_leaf_key(leaf, part) for leaf in leaves)
+        key = structure, *(_leaf_key(leaf, blanked) for leaf in leaves)
         tables.setdefault(key, {})[member] = leaves
-    for table in tables.values():
-        if len(table) == 1:
-            [member] = table
-            results.add(member, fn(parts[member]))
-        else:
-            _run_structure(fn, parts, results, table, vary, batch_size)
+    return tables.values()
 
 
 def _flatten(part: Any) -> tuple[list[Any], Hashable]:
@@ -197,33 +189,34 @@ def _flatten(part: Any) -> tuple[list[Any], Hashable]:
     return leaves, (treedef, *orders)
 
 
-def _run_structure(
+def _run_alike(
     fn: Callable[[Any], Any],
-    parts: Sequence[Any],
-    results: Results,
+    first: Any,
     table: dict[int, list[Any]],
+    results: Results,
     vary: Sequence[str],
     batch_size: int | None,
 ) -> None:
-    members, columns = list(table), kinds.Columns(list(table.values()))
-    first = parts[members[0]]
+    """Run the parts of one structure, each rebuilt from the first of them with its own row."""
+    members = list(table)
+    if len(members) == 1:
+        results.add(members[0], fn(first))
+        return
     treedef = _compat.structure(first)
     rebuild = ordering.rebuilder(Cursor(first), treedef.unflatten)
 
-    def for_row(row: Any) -> kinds.Outputs:
-        values = columns.values(row)
+    def for_row(values: list[Any]) -> list[Any]:
         part = rebuild(values[: treedef.num_leaves])
-        if vary:
-            part = _with_varied(part, vary, values[treedef.num_leaves :])
+        part, _ = _swap_varied(part, vary, values[treedef.num_leaves :])
         leaves = results.open(members[0], fn(part))
-        terms = [
-            with_type(jnp.asarray(leaf), collector.type_on_device(leaf) or type_of(leaf))
+        return [
+            with_type(jnp.asarray(leaf), collector.type_on_device(leaf) or jax.typeof(leaf))
             for collector, leaf in zip(results.collectors, leaves, strict=True)
         ]
-        return (terms, []) if results.is_sum else ([], terms)
 
-    added, stacked = kinds.mapped(for_row, columns.blocks, batch_size)
-    for collector, merged in zip(results.collectors, added + stacked, strict=True):
+    summed = sys.maxsize if results.is_sum else 0  # Only the trace tells how many leaves there are.
+    outputs = Columns(list(table.values())).mapped(for_row, summed, batch_size)
+    for collector, merged in zip(results.collectors, outputs, strict=True):
         collector.add_merged(members, merged)
 
 
@@ -244,60 +237,33 @@ def _would_wrap(leaf: Any, dtype: Any) -> bool:
     return dtype.kind in "iu" and not np.array_equal(np.asarray(leaf).astype(dtype), leaf)
 
 
-def _require_match(pattern: str, parts: Sequence[Any]) -> None:
-    tokens = patterns.parse(pattern)
-    if not any(patterns.search(Cursor(part), tokens) for part in parts):
-        raise PathError(
-            f"vary= names a path that no part has. Paths start inside a part: in part 0 "
-            f"({type_name(parts[0])}), {patterns.no_match(Cursor(parts[0]), pattern)}"
-        )
-
-
-def _varied(root: Cursor, vary: Sequence[str]) -> list[Cursor]:
-    """The static numbers at or below the places that the patterns name."""
+def _swap_varied(part: Any, vary: Sequence[str], values: Iterable[Any]) -> tuple[Any, list[Any]]:
+    """A copy with these values for the static numbers that `vary` names, and those numbers."""
+    root, changes = Cursor(part), _StaticChanges()
     named = [place for each in vary for place in patterns.search(root, patterns.parse(each))]
     for place in named:
-        if place.is_static and not place.inner and not _is_number(place.value):
+        if place.is_static and not place.inner and not is_scalar(place.value):
             raise OptionError(
-                f"vary= names {place.label} of a {type_name(root.value)}, which holds "
+                f"vary= names {place.label} of a {type_name(part)}, which holds "
                 f"{show(place.value)}. Only numbers can be traced: leave it out, and each of its "
                 "values gets a trace of its own."
             )
-    return list(dict.fromkeys(each for place in named for each in _static_numbers(place)))
+    below = (each for place in named for each in contents.walk(place, lambda at: at.inner))
+    numbers = {place: place.value for place in below if place.is_static and is_scalar(place.value)}
+    for place, value in zip(numbers, values, strict=False):
+        changes.replace(place, value)
+    return changes.result(root), list(numbers.values())
 
 
-def _static_numbers(place: Cursor) -> Iterator[Cursor]:
-    if place.is_static and _is_number(place.value):
-        yield place
-    for each in place.inner or ():
-        yield from _static_numbers(each)
+class _StaticChanges(Changes):
+    """Aux data cannot hold a tracer, so these are stored straight into a copy of the instance."""
 
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, numbers.Number | np.bool_) and can_stack(value)
-
-
-def _with_varied(part: Any, vary: Sequence[str], values: Sequence[Any]) -> Any:
-    """A copy that holds these values in the varied places. They are static, so `update` cannot."""
-    root = Cursor(part)
-    new = dict(zip(_varied(root, vary), values, strict=True))
-    changed = {above for place in new for above in place.lineage()}
-
-    def copy(place: Cursor) -> Any:
-        if place in new or place not in changed:
-            return new.get(place, place.value)
-        inner = place.inner or []
-        if not place.is_registered and not dataclasses.is_dataclass(place.value):
-            return place.with_children(list(map(copy, inner)))
-        names = place.aux.layout.names if place.is_registered else [c.step.name for c in inner]
-        node, pins = introspection.shallow_copy(place.value), {}
-        for name, each in zip(names, inner, strict=True):
-            value = copy(each)
+    def registered_node(self, cursor: Cursor, inner: list[Cursor], new: list[Any]) -> Any:
+        node, pins = introspection.shallow_copy(cursor.value), {}
+        for name, each, value in zip(cursor.aux.layout.names, inner, new, strict=True):
             introspection.store(node, name, value)
-            if each.is_static and name in split.pins_of(place.value) and split.can_pin(value):
+            if each.is_static and name in split.pins_of(cursor.value) and split.can_pin(value):
                 pins[name] = value
         if pins:  # Without them, the copy's fixed floats would be leaves.
             split.pin(node, pins)
         return node
-
-    return copy(root)

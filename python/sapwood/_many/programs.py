@@ -3,6 +3,7 @@
 A `Program` is a list of steps with every constant taken out, including those hidden in a step's
 parameters: the literals of a loop's body, the start of a slice, a callback. Programs with equal
 keys differ only in those constants, so any of them can be run on the constants of another.
+`Reader.program` makes one of any jaxpr, and needs nothing else in this package.
 """
 
 import itertools
@@ -26,6 +27,15 @@ _BODY_PARAMETERS = {
     "while": ("cond_jaxpr", "body_jaxpr"),
 }
 """`evaluation` can build these operations again, around bodies that have other constants."""
+
+_LAZY_PARAMETERS = {
+    "custom_jvp_call": ("jvp_jaxpr_fun",),
+    "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
+}
+"""For each primitive, the parameters that hold its rule."""
+
+_JAX_SOURCE = os.path.join(os.path.dirname(jax.__file__), "_src")
+_JAX_MATHEMATICS = [os.path.join(_JAX_SOURCE, name, "") for name in ("nn", "numpy", "scipy")]
 
 _RULE_REPEATS = 2
 """A derivative rule usually calls its own function, so reading it would never end.
@@ -61,7 +71,7 @@ class Step(NamedTuple):
 class Program:
     """Values are known by slots: inputs and results count up from 0, and constant `n` is `~n`."""
 
-    __slots__ = ("constants", "input_types", "key", "outputs", "size", "steps")
+    __slots__ = ("constants", "input_types", "key", "number", "outputs", "size", "steps")
 
     def __init__(self, input_types: Sequence[Any] = ()) -> None:
         self.input_types = input_types
@@ -70,6 +80,7 @@ class Program:
         self.outputs: list[int] = []
         self.key: list[Hashable] = [tuple(input_types)]
         self.size = len(input_types)
+        self.number = -1  # It stands for the key, if `Reader.program` made this.
 
     def add_constant(self, value: Any, value_type: Any) -> int:
         self.key.append((value_type, source_of(value)))
@@ -94,12 +105,6 @@ class Program:
     def finish(self, outputs: Iterable[int]) -> None:
         self.outputs = list(outputs)
         self.key.append(tuple(self.outputs))
-
-
-class _Read(NamedTuple):
-    program: Program
-    number: int  # It stands for the program's key.
-    jaxpr: Any
 
 
 def source_of(value: Any) -> Hashable:
@@ -129,9 +134,18 @@ class Reader:
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
         self._jits: dict[Hashable, Operation] = {}
-        self._programs: dict[Hashable, _Read] = {}
+        self._programs: dict[Hashable, Program] = {}
         self._known_by_id: list[Any] = []
         self._open_rules: tuple[str, ...] = ()
+
+    def program(self, jaxpr: Any) -> Program:
+        """Two jaxprs get programs with one `number` if they differ only in their constants."""
+        identity = self._open_rules, id(jaxpr)
+        if identity not in self._programs:
+            program = self._programs[identity] = self._read_jaxpr(*_compat.with_constants(jaxpr))
+            program.number = self._number(tuple(program.key))
+            self._known_by_id.append(jaxpr)
+        return self._programs[identity]
 
     def operation(
         self, primitive: Any, params: Mapping[str, Any], operand_types: Iterable[Any]
@@ -158,10 +172,9 @@ class Reader:
         bodies: list[Program] = []
         if name in _BODY_PARAMETERS and _can_be_rebuilt(params):
             for parameter in _BODY_PARAMETERS[name]:
-                value = params[parameter]
-                read = list(map(self._program, value if isinstance(value, tuple) else [value]))
-                bodies += (each.program for each in read)
-                compared[parameter] = tuple(each.number for each in read)
+                value = compared.pop(parameter)
+                bodies += map(self.program, value if isinstance(value, tuple) else [value])
+            compared["bodies"] = [body.number for body in bodies]
             hidden = list(itertools.chain.from_iterable(body.constants for body in bodies))
         elif name == "slice" and _can_start_anywhere(params, operand_types[0]):
             hidden = compared.pop("start_indices")
@@ -177,11 +190,15 @@ class Reader:
     def _with_rule_traced(
         self, primitive: Any, params: Mapping[str, Any], operand_types: Sequence[Any]
     ) -> dict[str, Any]:
-        """The parameters of a call with a custom derivative, with its rule as a program."""
+        """The parameters of a call with a custom derivative, with its rule as a program.
+
+        A jaxpr holds the rule as a Python function, which JAX calls only when it differentiates. So
+        calls with equal jaxprs can have different derivatives, if their rules read other numbers.
+        """
         lazy = _LAZY_PARAMETERS[primitive.name]
         compared = {name: value for name, value in params.items() if name not in lazy}
-        rule, before = _rule_source(primitive, params), self._open_rules
-        if _follows_from_function(primitive, params, bool(before)):
+        rule, before = str(params[lazy[0]].debug_info.func_src_info), self._open_rules
+        if _follows_from_function(rule, params, bool(before)):
             return compared | {"rule": rule}
         if params["symbolic_zeros"]:  # Such a rule may do other work when other inputs are fixed.
             compared["identity"] = self._identity(params[lazy[0]])
@@ -192,7 +209,7 @@ class Reader:
                 raise Unrecordable from error
             self._open_rules = (*before, rule)
             try:
-                compared["rule"] = self._program(traced)
+                compared["rule"] = self.program(traced)
             finally:
                 self._open_rules = before
         return compared
@@ -200,10 +217,10 @@ class Reader:
     def _key(self, value: Any, bodies: list[Program]) -> Hashable:
         """The key of a parameter that has to be the same throughout a kind."""
         if _compat.is_jaxpr(value):
-            value = self._program(value)
-        if isinstance(value, _Read):
-            bodies.append(value.program)
-            return value.number, *map(value_key, value.program.constants)
+            value = self.program(value)
+        if isinstance(value, Program):
+            bodies.append(value)
+            return value.number, *map(value_key, value.constants)
         if isinstance(value, tuple | list):
             return tuple([self._key(item, bodies) for item in value])
         if isinstance(value, float | complex | np.generic | np.ndarray):
@@ -220,13 +237,6 @@ class Reader:
     def _identity(self, value: Any) -> int:
         self._known_by_id.append(value)
         return id(value)
-
-    def _program(self, jaxpr: Any) -> _Read:
-        identity = self._open_rules, id(jaxpr)
-        if identity not in self._programs:
-            program = self._read_jaxpr(*_compat.with_constants(jaxpr))
-            self._programs[identity] = _Read(program, self._number(tuple(program.key)), jaxpr)
-        return self._programs[identity]
 
     def _read_jaxpr(self, jaxpr: Any, constants: Sequence[Any]) -> Program:
         if any(isinstance(value, _compat.Tracer) for value in constants):
@@ -267,28 +277,13 @@ def _can_start_anywhere(params: Mapping[str, Any], operand_type: Any) -> bool:
     )
 
 
-_LAZY_PARAMETERS = {
-    "custom_jvp_call": ("jvp_jaxpr_fun",),
-    "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
-}
-"""For each primitive, the parameters that hold its rule."""
-
-_JAX_SOURCE = os.path.join(os.path.dirname(jax.__file__), "_src")
-_JAX_MATHEMATICS = [os.path.join(_JAX_SOURCE, name, "") for name in ("nn", "numpy", "scipy")]
-
-
-def _rule_source(primitive: Any, params: Mapping[str, Any]) -> str:
-    """The name of the rule, with its file and line."""
-    return str(params[_LAZY_PARAMETERS[primitive.name][0]].debug_info.func_src_info)
-
-
-def _follows_from_function(primitive: Any, params: Mapping[str, Any], is_in_a_rule: bool) -> bool:
+def _follows_from_function(rule_source: str, params: Mapping[str, Any], is_in_a_rule: bool) -> bool:
     """Whether this is one of JAX's own mathematical functions, whose rules read nothing of a part.
 
     Tracing those is slow, since they call each other. A rule that `defjvps` made does not show who
     wrote it, so inside another rule the function's own file decides.
     """
-    places = _rule_source(primitive, params)
+    places = rule_source
     if is_in_a_rule and _JAX_SOURCE in places:
         places += str(_compat.with_constants(params["call_jaxpr"])[0].debug_info.func_src_info)
     return any(folder in places for folder in _JAX_MATHEMATICS)

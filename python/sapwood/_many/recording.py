@@ -5,54 +5,21 @@ back: each gives a `Pending` tracer. An operation that cannot be held back runs 
 that came before it. When a kind has run, each of its tracers that is still alive is settled.
 """
 
-import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from sapwood import _compat
 from sapwood._batching import rows
+from sapwood._compat import Pending
 from sapwood._many import evaluation
 from sapwood._many.kinds import Kind
 from sapwood._many.programs import Operation, Program, Reader, Unrecordable
-from sapwood._many.results import Results, ResultType, type_of, with_type
-
-
-class Pending(_compat.RecordedTracer):
-    """It stands for the value in one slot of a program."""
-
-    __slots__ = ("place", "slot")
-
-    def __init__(self, recorder: object, aval: Any, program: Program, slot: int) -> None:
-        self.recorder, self.aval, self.slot = recorder, aval, slot
-        self.place: Any = program  # Once this is settled, it is the value.
-
-
-class _Settled(Pending):
-    __slots__ = ()
-
-    def __getattribute__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "place"), name)
-
-
-def settle(tracer: Pending, value: Any) -> None:
-    if not isinstance(value, _compat.Tracer):  # One tracer can pass only for another.
-        value = jax.lax.optimization_barrier(value)
-    _compat.add_alias(value, tracer)
-    tracer.place, tracer.recorder = value, None
-    tracer.__class__ = _Settled
-
-
-def real(value: Any) -> Any:
-    """What a settled tracer passes for. Any other value is itself."""
-    while type(value) is _Settled:
-        value = object.__getattribute__(value, "place")
-    return value
-
+from sapwood._many.results import Results, with_type
 
 _ORDERED_EFFECTS = frozenset({"OrderedDebugEffect", "OrderedIOEffect", "ErrorEffect"})
 _KNOWN_EFFECTS = _ORDERED_EFFECTS | {"DebugEffect", "IOEffect"}
@@ -62,12 +29,31 @@ _Kept = dict[int, list[Pending]]
 """The tracers that are still alive, by their member's row."""
 
 
-class _Waiting(NamedTuple):
-    """A kind that has not run yet."""
+class _Settled(Pending):
+    """The function may keep a tracer, in a cache or a list. Once its value exists, it becomes this.
 
-    kind: Kind
-    outputs: Mapping[int, ResultType]  # The leaves of the result that its program gives.
-    kept: list[tuple[int, weakref.ref[Pending]]]  # A member's row, and a tracer that outlived it.
+    From then on it passes for that value.
+    """
+
+    __slots__ = ()
+
+    def __getattribute__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "place"), name)
+
+
+def _settle(tracer: Pending, value: Any) -> None:
+    if not isinstance(value, _compat.Tracer):  # One tracer can pass only for another.
+        value = jax.lax.optimization_barrier(value)
+    _compat.add_alias(value, tracer)
+    tracer.place, tracer.recorder = value, None
+    tracer.__class__ = _Settled
+
+
+def _real(value: Any) -> Any:
+    """What a settled tracer passes for. Any other value is itself."""
+    while type(value) is _Settled:
+        value = object.__getattribute__(value, "place")
+    return value
 
 
 class Recorder(jax.core.Trace):
@@ -81,7 +67,7 @@ class Recorder(jax.core.Trace):
         self._has_x64 = _compat.X64.value
         self._reader = Reader()
         self._abstract_results: dict[int, tuple[Sequence[Any], frozenset[str]]] = {}
-        self._waiting: dict[Hashable, _Waiting] = {}
+        self._waiting: dict[Hashable, Kind] = {}
         self._ordered_kind: Kind | None = None  # The last one whose effects have an order.
         self._begin()
 
@@ -104,10 +90,10 @@ class Recorder(jax.core.Trace):
         finally:
             self.invalidate()  # type: ignore[no-untyped-call]
 
-    def _close_program(self, member: int, result: Any) -> dict[int, ResultType]:
+    def _close_program(self, member: int, result: Any) -> dict[int, Any]:
         """End the part's program with the leaves of its result that are JAX's to combine."""
         types, slots = {}, []
-        for number, leaf in enumerate(map(real, self._results.open(member, result))):
+        for number, leaf in enumerate(map(_real, self._results.open(member, result))):
             collector = self._results.collectors[number]
             if leaf_type := collector.type_on_device(leaf):
                 types[number] = leaf_type
@@ -117,28 +103,27 @@ class Recorder(jax.core.Trace):
         self._program.finish(slots)
         return types
 
-    def _join_kind(self, member: int, outputs: dict[int, ResultType]) -> None:
-        program = self._program
-        key = *program.key, *outputs.items()
-        waiting, is_ordered = self._waiting.get(key), bool(self._effects & _ORDERED_EFFECTS)
-        if waiting and is_ordered and waiting.kind is not self._ordered_kind:
+    def _join_kind(self, member: int, types: dict[int, Any]) -> None:
+        key = *self._program.key, *types.items()
+        kind, is_ordered = self._waiting.get(key), bool(self._effects & _ORDERED_EFFECTS)
+        if kind and is_ordered and kind is not self._ordered_kind:
             self._run_waiting()  # Joining that kind would put this part's effects before others.
-            waiting = None
-        if waiting is None:
-            kind = Kind(program, bool(self._effects), isinstance(self.parent_trace, Recorder))
-            waiting = self._waiting[key] = _Waiting(kind, outputs, [])
+            kind = None
+        if kind is None:
+            is_nested = isinstance(self.parent_trace, Recorder)
+            kind = self._waiting[key] = Kind(self._program, types, bool(self._effects), is_nested)
         if is_ordered:
-            self._ordered_kind = waiting.kind
-        row = len(waiting.kind.members)
-        waiting.kept.extend([(row, ref) for ref in self._made if ref() is not None])
-        waiting.kind.add(member, program.constants)
+            self._ordered_kind = kind
+        row = len(kind.members)
+        kind.kept += [(row, ref) for ref in self._made if ref() is not None]
+        kind.add(member, self._program)
         self._begin()
 
     def _current(self, value: Any) -> Any:
         """The value in a form that the present program can use."""
         if type(value) is Pending and value.recorder is self and value.place is not self._program:
             self._run_waiting()
-        return real(value)
+        return _real(value)
 
     def _slot(self, value: Any) -> int:
         if type(value) is Pending and value.recorder is self:
@@ -188,7 +173,7 @@ class Recorder(jax.core.Trace):
                 results = self._add_step(operation, operands)
                 return results if primitive.multiple_results else results[0]
         with _compat.within(self.parent_trace):
-            return primitive.bind(*map(real, operands), **params)
+            return primitive.bind(*map(_real, operands), **params)
 
     def _read(
         self, primitive: Any, params: Any, operands: Sequence[Any], equation: Any = None
@@ -207,18 +192,9 @@ class Recorder(jax.core.Trace):
         made = self._program.add_step(operation, slots, types, *_compat.context_and_source())
         return list(map(self._pending, types, made))
 
-    def process_custom_jvp_call(
-        self, primitive: Any, fun: Any, rule: Any, values: Any, /, **options: Any
-    ) -> Any:
-        return self._custom_call(primitive, [fun, rule], values, options)
-
-    def process_custom_vjp_call(
-        self, primitive: Any, fun: Any, forward: Any, backward: Any, values: Any, /, **options: Any
-    ) -> Any:
-        return self._custom_call(primitive, [fun, forward, backward], values, options)
-
-    def _custom_call(self, primitive: Any, functions: Any, values: Any, options: Any) -> Any:
+    def _custom_call(self, primitive: Any, /, *given: Any, **options: Any) -> Any:
         """These calls bring Python functions, which JAX first has to turn into an equation."""
+        *functions, values = given
         operands = self._operands(values)
 
         def call(*arguments: Any) -> Any:
@@ -240,69 +216,54 @@ class Recorder(jax.core.Trace):
                     _compat.forget_calls(functions[:1])
                 return self._add_step(operation, inputs)
         with _compat.within(self.parent_trace):
-            return call(*map(real, operands))
+            return call(*map(_real, operands))
 
     def _pass_on(self, method: str, /, *arguments: Any, **options: Any) -> Any:
         """Leave a call that brings a Python function, such as `shard_map`, to the outer trace."""
         self._run_so_far()
         return getattr(self.parent_trace, method)(*arguments, **options)
 
+    process_custom_jvp_call = process_custom_vjp_call = _custom_call
     process_call = functools.partialmethod(_pass_on, "process_call")
     process_map = functools.partialmethod(_pass_on, "process_map")
     process_shard_map = functools.partialmethod(_pass_on, "process_shard_map")
     process_custom_transpose = functools.partialmethod(_pass_on, "process_custom_transpose")
 
-    @contextlib.contextmanager
-    def _outside(self) -> Iterator[None]:
-        """The state in which the loop began, which the function may have changed for a while."""
-        outer, has_x64 = self.parent_trace, self._has_x64
-        with _compat.within(outer), _compat.X64(has_x64), _compat.FOLDS_CONSTANTS(False):
-            yield
-
     def _run_so_far(self) -> None:
         """Run all that is held back, up to the middle of the present part."""
+        self._join_kind(-1, {})  # An unfinished program gives no result, and so needs no position.
         self._run_waiting()
-        program, kept = self._program, [each for ref in self._made if (each := ref()) is not None]
-        self._begin()
-        with self._outside():
-            values = evaluation.evaluate(
-                program, (), program.constants, [each.slot for each in kept]
-            )
-            _settle_all(kept, values)
 
     def _run_waiting(self) -> None:
         waiting, self._waiting = self._waiting, {}
-        with self._outside():
-            for each in waiting.values():
+        # This is the state in which the loop began, which the function may have changed.
+        outer, has_x64 = self.parent_trace, self._has_x64
+        with _compat.within(outer), _compat.X64(has_x64), _compat.FOLDS_CONSTANTS(False):
+            for kind in waiting.values():
                 kept: _Kept = {}
-                for row, ref in each.kept:
+                for row, ref in kind.kept:
                     if (tracer := ref()) is not None:
                         kept.setdefault(row, []).append(tracer)
-                is_alone = len(each.kind.members) == 1 or (kept and not each.kind.can_repeat())
-                (self._run_alone if is_alone else self._run_merged)(each, kept)
+                (self._run_merged if kind.can_merge(bool(kept)) else self._run_alone)(kind, kept)
 
-    def _run_alone(self, waiting: _Waiting, kept: _Kept) -> None:
-        kind, program = waiting.kind, waiting.kind.program
+    def _run_alone(self, kind: Kind, kept: _Kept) -> None:
+        outputs = kind.program.outputs
         for row, member in enumerate(kind.members):
-            wanted = program.outputs + [each.slot for each in kept.get(row, ())]
-            values = evaluation.evaluate(program, (), kind.table[row], wanted)
-            for number, value in zip(waiting.outputs, values, strict=False):
+            tracers = kept.get(row, ())
+            wanted = outputs + [each.slot for each in tracers]
+            values = evaluation.evaluate(kind.program, (), kind.table[row], wanted)
+            for number, value in zip(kind.output_types, values, strict=False):
                 self._results.collectors[number].add(member, value)
-            _settle_all(kept.get(row, ()), values[len(program.outputs) :])
+            for tracer, value in zip(tracers, values[len(outputs) :], strict=True):
+                _settle(tracer, value)
 
-    def _run_merged(self, waiting: _Waiting, kept: _Kept) -> None:
-        kind, slots = waiting.kind, waiting.kind.program.outputs
+    def _run_merged(self, kind: Kind, kept: _Kept) -> None:
         stored = sorted({tracer.slot for tracers in kept.values() for tracer in tracers})
-        if self._results.is_sum:
-            added = list(zip(slots, waiting.outputs.values(), strict=True))
-            values, blocks = kind.run(added, stored, self._batch_size)
-        else:
-            _, blocks = kind.run([], [*slots, *stored], self._batch_size)
-            values, blocks = blocks[: len(slots)], blocks[len(slots) :]
-        for (number, leaf_type), value in zip(waiting.outputs.items(), values, strict=True):
+        values = kind.run(stored, self._results.is_sum, self._batch_size)
+        for (number, leaf_type), value in zip(kind.output_types.items(), values, strict=False):
             self._results.collectors[number].add_merged(kind.members, with_type(value, leaf_type))
         if kept:
-            _settle_stored(kind, kept, dict(zip(stored, blocks, strict=True)))
+            _settle_stored(kind, kept, dict(zip(stored, values[-len(stored) :], strict=True)))
 
 
 def _settle_stored(kind: Kind, kept: _Kept, blocks: Mapping[int, Any]) -> None:
@@ -315,17 +276,13 @@ def _settle_stored(kind: Kind, kept: _Kept, blocks: Mapping[int, Any]) -> None:
         by_slot = dict(zip(blocks, values, strict=True))
         for tracer in kept[row]:
             column = columns[tracer.slot]
-            settle(tracer, with_type(by_slot[tracer.slot], type_of(tracer)))
-            column.append(real(tracer))
+            _settle(tracer, with_type(by_slot[tracer.slot], jax.typeof(tracer)))
+            column.append(_real(tracer))
     if not kind.may_have_fixed_tracers():
         for slot, column in columns.items():
             if len(column) == len(kind.members):
-                rows.remember(with_type(blocks[slot], type_of(column[0])), column, are_copies=True)
-
-
-def _settle_all(tracers: Sequence[Pending], values: Sequence[Any]) -> None:
-    for tracer, value in zip(tracers, values, strict=True):
-        settle(tracer, value)
+                block = with_type(blocks[slot], jax.typeof(column[0]))
+                rows.remember(block, column, are_copies=True)
 
 
 def _abstract_result(operation: Operation, equation: Any) -> tuple[Sequence[Any], frozenset[str]]:

@@ -7,7 +7,7 @@ or, for a kind that ran as one, together with those of the other members.
 import functools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,18 +23,10 @@ from sapwood._rules import meanings
 from sapwood._rules.leaves import WEAK_TYPES, can_stack
 
 
-class ResultType(NamedTuple):
-    dtype: Any
-    weak_type: bool
-
-
-def type_of(value: Any) -> ResultType:
-    aval = jax.typeof(value)
-    return ResultType(aval.dtype, aval.weak_type)
-
-
-def with_type(value: Any, wanted: ResultType) -> Any:
-    if type_of(value) == wanted:
+def with_type(value: Any, wanted: Any) -> Any:
+    """The value with the dtype and the weak type of a JAX type, whose shape does not matter."""
+    found = jax.typeof(value)
+    if found.dtype == wanted.dtype and found.weak_type == wanted.weak_type:
         return value
     value = jax.lax.convert_element_type(value, wanted.dtype)
     return rows.compiled_weaken(value) if wanted.weak_type else value
@@ -94,9 +86,9 @@ class Stack(_Collector):
         if meanings.is_array_subclass(leaf):
             meanings.require_bare(leaf, f"The result for part {member}{self.where}", "map_parts")
 
-    def type_on_device(self, leaf: Any) -> ResultType | None:
+    def type_on_device(self, leaf: Any) -> Any:
         """The type in which JAX is to combine the leaf, or None if that is done on the host."""
-        return type_of(leaf) if isinstance(leaf, jax.Array) else None
+        return jax.typeof(leaf) if isinstance(leaf, jax.Array) else None
 
     def add(self, member: int, leaf: Any) -> None:
         self._separate[member] = leaf
@@ -119,7 +111,7 @@ class Total(_Collector):
         # Python numbers wait for the built-in `sum`, which is more exact than adding them in turn.
         self._numbers: list[Any] = []
         self._total: Any = None
-        self._type: ResultType | None = None  # The loop's total has this, once it is a JAX array.
+        self._type: Any = None  # The loop's total has this, once it is a JAX array.
         self._has_jax_array = False
         self._subclass: tuple[int, Any] | None = None
         self._promoted = functools.cache(_promoted)
@@ -140,13 +132,13 @@ class Total(_Collector):
         sizes = zip(reversed(one), reversed(other), strict=False)
         return all(left == right or 1 in (left, right) for left, right in sizes)
 
-    def type_on_device(self, leaf: Any) -> ResultType | None:
+    def type_on_device(self, leaf: Any) -> Any:
         """The type of the loop's total after this leaf, or None while that is still on the host.
 
         Narrow results are added in that type, so they overflow exactly when the loop's do.
         """
         if self._has_jax_array:
-            self._type = self._promoted(self._type or type_of(self.result()), type_of(leaf))
+            self._type = self._promoted(self._type or jax.typeof(self.result()), jax.typeof(leaf))
         return self._type
 
     def add(self, member: int, leaf: Any) -> None:
@@ -169,10 +161,11 @@ def _is_own_sum(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, np.number)
 
 
-def _promoted(total: ResultType, term: ResultType) -> ResultType:
+def _promoted(total: Any, term: Any) -> Any:
+    """The type of a sum. It is a scalar's, so that a total which has grown starts no new kind."""
     examples = (jax.ShapeDtypeStruct((), t.dtype, weak_type=t.weak_type) for t in (total, term))
     result = jax.eval_shape(operator.add, *examples)
-    return ResultType(result.dtype, result.weak_type)
+    return jax.core.ShapedArray((), result.dtype, weak_type=result.weak_type)
 
 
 class Results:
