@@ -276,6 +276,18 @@ def test_references_that_unfold_without_end():
         sw.load({"sapwood": 1, "model": levels, "form": form, "types": {}})
 
 
+@pytest.mark.parametrize("innermost", [1, 1.5])
+@pytest.mark.parametrize("like", [None, Bag(x=None), Tuned(None), {"x": None}])
+@pytest.mark.parametrize("notes", [{}, {"static": True, "fixed": True}], ids=repr)
+def test_such_references_inside_a_part(innermost, like, notes):
+    saved = document(Bag(x=None))
+    saved["model"]["x"] = [[innermost]] + [[{"$same": f"x[{n}]"}] * 2 for n in range(60)]
+    form = ["list", ["list", type(innermost).__name__], *[["list", "same", "same"]] * 60]
+    saved["types"]["Bag"]["holds"] = [["x", form, notes]]
+    with raises(sw.StructureError, "unfold to more than 10,000,000"), in_little_memory():
+        sw.load(saved, like, missing="keep")
+
+
 def test_aliases_that_unfold_without_end(monkeypatch):
     monkeypatch.setattr("sapwood._files.source.MOST_UNWRITTEN", 1000)
     aliases = functools.reduce(lambda inner, _: [inner, inner], range(60), 1)

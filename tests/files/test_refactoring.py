@@ -173,6 +173,7 @@ KEYS = st.sampled_from(WORDS) | st.text("a1-.[]'\" $*?:\\<>", max_size=5) | st.t
 
 
 @hypothesis.given(st.lists(KEYS, min_size=2, max_size=4, unique=True), KEYS)
+@hypothesis.example(["sapwood", "types"], "$same")
 def test_any_key_that_json_can_spell(keys, outer):
     values = {key: float(number + 1) for number, key in enumerate(keys)}
     tree, like = {outer: values}, {outer: dict.fromkeys(keys, 0.0)}

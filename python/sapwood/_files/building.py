@@ -19,7 +19,7 @@ from sapwood._files.disk import Array
 from sapwood._files.numbers import NumberType
 from sapwood._files.source import Row, Source
 from sapwood._replay import recipes
-from sapwood._rules import classes, introspection, leaves, split, static_keys
+from sapwood._rules import classes, introspection, leaves, split, static_keys, unfolding
 from sapwood._rules.roles import TRACED_NAMES
 from sapwood._rules.wording import show
 
@@ -40,27 +40,35 @@ class Builder:
         self.source, self._arrays = source, arrays
         self._definitions, self._keeps_missing = found, keeps_missing
         # What the source has once is made once. Each row is kept, so that its ids stay taken.
-        self._made: dict[object, tuple[Row, Any]] = {}
+        self._made: dict[object, tuple[Row, Any, int]] = {}
+        self._converted: dict[object, tuple[Row, Array]] = {}
+        # Pins and hooks read a part once it is built, so its size cannot be checked afterwards.
+        self._size = self._repeated = 0
         self._taken: set[str] = set()  # A leaf has each of these arrays of the archive.
         self._fitting: set[tuple[Any, ...]] = set()  # These labels and keys need no second look.
 
     def build(self, place: Row) -> Any:
+        self._size += 1
         if _ATOM_FORMS.get(type(place.given), _NOTHING) == place.form:
             return place.given
         row = self.source.target(place)
         key = row.path, id(row.given), id(row.form)
         if key in self._made:
-            if (value := self._made[key][1]) is _NOTHING:
+            _, value, size = self._made[key]
+            if value is _NOTHING:
                 raise FormatError(f"{place} refers to {row}, which contains it.")
+            self._size, self._repeated = self._size + size, self._repeated + size
+            if self._repeated > unfolding.MOST_REPEATED:
+                raise unfolding.too_large(str(row))
             return value
-        self._made[key] = row, _NOTHING
+        self._made[key], before = (row, _NOTHING, 0), self._size
         if row.given is None and (row.is_static or row.form in ("none", None)):
             value = None
         elif (rows := self.source.members(row)) is None:
             value = self._single(row)
         else:
             value = self._holder(row, self._members(row, rows))
-        self._made[key] = row, value
+        self._made[key] = row, value, self._size - before
         return value
 
     def numbers(self, row: Row, wanted: NumberType) -> Any:
@@ -68,8 +76,8 @@ class Builder:
         given, key = row.given, (row.path, id(row.given), wanted)
         if type(given) is float and wanted.holder == "float" and row.form in ("float", None):
             return given
-        if key in self._made:
-            return self._made[key][1]
+        if key in self._converted:
+            return self._converted[key][1]
         saved, is_spare = numbers.type_in(row.form), False
         if saved and saved.key and wanted.key and saved.key != wanted.key:
             raise StructureError(
@@ -89,7 +97,7 @@ class Builder:
         host = numbers.to_host(given, wanted, row)
         host = host if is_spare else leaves.unshared(host)
         if wanted.shape:
-            self._made[key] = row, host
+            self._converted[key] = row, host
         return host
 
     def _archived(self, row: Row, saved: NumberType) -> Array:

@@ -7,11 +7,9 @@ opening.
 
 import collections
 import contextlib
-import itertools
 import json
 import math
 import os
-import pathlib
 import platform
 import shutil
 import sys
@@ -116,11 +114,15 @@ def _write_archive(file: IO[bytes], arrays: Mapping[str, Array]) -> None:
                 npy.write_array_header_1_0(member, npy.header_data_from_array_1_0(array))
                 data = array.reshape(-1).view(np.uint8).data
                 for start in range(0, len(data), _CHUNK):
-                    if start and not start % _BLOCK and hasattr(os, "posix_fadvise"):
-                        # On this advice Linux starts to write the block, and does not wait for it.
-                        block = file.tell() - _BLOCK, _BLOCK
-                        os.posix_fadvise(file.fileno(), *block, os.POSIX_FADV_DONTNEED)
+                    if start and not start % _BLOCK:
+                        _hurry_last_block(file)
                     member.write(data[start : start + _CHUNK])
+
+
+def _hurry_last_block(file: IO[bytes]) -> None:
+    """On this advice Linux starts to write the block to the disk, and does not wait for it."""
+    with contextlib.suppress(AttributeError, OSError):  # Not every system takes advice.
+        os.posix_fadvise(file.fileno(), file.tell() - _BLOCK, _BLOCK, os.POSIX_FADV_DONTNEED)
 
 
 @contextlib.contextmanager
@@ -153,7 +155,8 @@ def _new_draft(target: str) -> IO[bytes]:
     """
     folder, name = os.path.split(target)
     stem = f".sapwood-{zlib.crc32(os.fsencode(platform.node() + name)):08x}"
-    for number in itertools.count():
+    number = 0
+    while True:
         path = os.path.join(folder, f"{stem}-{number}.tmp")
         with contextlib.suppress(OSError), open(path, "r+b") as old:
             if _lock(old, waits=False) and _has_its_name(old):
@@ -164,7 +167,7 @@ def _new_draft(target: str) -> IO[bytes]:
             if _has_its_name(file):  # Before it was locked, another save may have removed it.
                 return file
             file.close()
-    raise AssertionError
+        number += 1
 
 
 def _lock(file: IO[bytes], *, waits: bool) -> bool:
@@ -184,7 +187,7 @@ def _has_its_name(file: IO[bytes]) -> bool:
 
 def read(path: str) -> tuple[Any, dict[str, Array]]:
     """What the file holds and, if `save` wrote it as an archive, its arrays."""
-    suffix = pathlib.Path(path).suffix.lower()
+    suffix = os.path.splitext(path)[1].lower()
     with open(path, "rb") as file:
         if suffix in (".yaml", ".yml"):
             raise FormatError(

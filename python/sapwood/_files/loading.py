@@ -45,7 +45,6 @@ from sapwood._rules import (
     leaves,
     meanings,
     static_keys,
-    unfolding,
 )
 from sapwood._rules.roles import Role, is_keep_marker
 from sapwood._rules.wording import show
@@ -145,7 +144,7 @@ def _load(
     keys = {name for rule in rules for selector in rule.old for name in selector.names}
     keys.update(filler.names() if filler else ())
     is_saved = isinstance(given, Mapping) and "sapwood" in given
-    is_saved = is_saved and not keys.issuperset({"sapwood", "types"} & given.keys())
+    is_saved = is_saved and ("sapwood" not in keys or all(word in given for word in _SECTIONS))
     if not is_saved and filler is None:
         raise FormatError(
             'It has no "sapwood" version, so it was not written by save, or is damaged. To read '
@@ -173,8 +172,6 @@ def _load(
         ) from error
     if filler:  # This runs other people's code, whose errors are no sign of damage.
         model = filler.filled()
-    if source.has_references:
-        unfolding.check_size(model)
     definitions.adopt_learnt()
     return model
 

@@ -96,7 +96,6 @@ class Source:
         self, given: Any, form: Any, types: Mapping[str, Any], literal_keys: Container[Name]
     ) -> None:
         self.root = self._first_root = Row((), "", given, form)
-        self.has_references = False
         self._types, self._literal_keys = types, literal_keys
         self._first_rows: dict[int, Row] = {}  # A second path to the same object is an alias.
         self._by_name: dict[Path, dict[Name, Row]] = {}
@@ -196,7 +195,6 @@ class Source:
         """The row that has the value: this one, unless it says `{"$same": path}`."""
         if not self._is_reference(row):
             return row
-        self.has_references = True
         selectors = _parsed_path(row.given["$same"])
         found = None if selectors is None else self._first_root
         for selector in selectors or ():

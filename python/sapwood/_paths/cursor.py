@@ -170,14 +170,6 @@ class Cursor:
         """This cursor and all below it, in leaf order. Static values are not opened."""
         return contents.walk(self, lambda at: None if at.is_static or at in not_below else at.inner)
 
-    def close(self) -> None:
-        """Let go of every value. Cursors refer to each other, so they outlast their use."""
-        pending = [self]
-        while pending:
-            cursor = pending.pop()
-            pending += () if cursor._inner is _UNOPENED else cursor._inner or ()
-            cursor.hold(None)
-
     def leaves(self) -> "list[Cursor]":
         return [cursor for cursor in self.walk() if not cursor.is_static and cursor.inner is None]
 
