@@ -148,8 +148,5 @@ def test_the_literals_that_jax_hands_back(suffix):
             for one, other in zip(jax.tree.leaves(found), jax.tree.leaves(tree), strict=True):
                 assert jax.typeof(one) == jax.typeof(other) and np.array_equal(one, other)
             assert complex(found[0].x + found[0].z) == complex(tree[0].x + tree[0].z)
-                float(tree[0].x),
-                complex(tree[0].z),
-            )
         found = sw.load({"[0].x": 0.3, "[0].w[1]": 2}, like=tree, missing="keep")[0]
         assert (found.x, found.w[1], jax.typeof(found.x)) == (0.3, 2, jax.typeof(tree[0].x))
