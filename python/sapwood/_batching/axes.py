@@ -135,9 +135,9 @@ class _Axes:
 
 
 def _is_one_axis(spec: object) -> bool:
-    return not (
-        _compat.is_node(spec) or isinstance(spec, str | float | bool | Mapping | np.integer)
-    )
+    """Whether JAX is to have the spec as it is. None counts as a node, since it may not fit."""
+    needs_reading = isinstance(spec, str | float | bool | Mapping | np.integer)
+    return not (needs_reading or _compat.is_node(spec))
 
 
 def _is_batched(value: object) -> bool:
