@@ -191,6 +191,13 @@ def is_concrete(value: Any) -> bool:
     return not isinstance(value, Tracer) or value.to_concrete_value() is not None
 
 
+def reshard(array: Any, sharding: Any) -> Any:
+    """JAX 0.6.2 has this among its experiments."""
+    is_stable = hasattr(jax.sharding, "reshard")
+    owner: Any = jax.sharding if is_stable else pkgutil.resolve_name("jax.experimental.shard")
+    return owner.reshard(array, sharding)
+
+
 def trace_of(tracer: Any) -> object:
     return tracer._trace
 

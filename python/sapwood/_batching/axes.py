@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from sapwood import _compat, _steps
+from sapwood._batching import rows
 from sapwood._errors import LeafError, StructureError, brief, listing, type_name
 from sapwood._explain import entering
 from sapwood._paths import patterns
@@ -69,8 +70,8 @@ class _Axes:
         if type(spec) is type(cursor.value) and cursor.is_registered:
             # This goes by name, since in `Model(a=0, b=None)` the axes look like static values.
             stored = introspection.stored_attributes(spec)
-            rows = zip(cursor.aux.layout.names, cursor.inner or (), strict=True)
-            specs = [stored[name] for name, each in rows if not each.is_static and name in stored]
+            pairs = zip(cursor.aux.layout.names, cursor.inner or (), strict=True)
+            specs = [stored[name] for name, each in pairs if not each.is_static and name in stored]
         elif type(spec) is type(cursor.value):
             specs = [child.value for child in Cursor(spec).children]
         elif isinstance(spec, tuple | list) and isinstance(cursor.value, tuple | list):
@@ -130,8 +131,8 @@ class _Axes:
         if not by_size:
             raise StructureError("in_axes maps no leaf. Map one, or give axis_size.") from None
         if len(by_size) > 1:
-            rows = [f"\n  size {size}: {listing(where, 3)}" for size, where in by_size.items()]
-            raise StructureError(f"The mapped axes differ in size:{''.join(rows[:6])}") from None
+            lines = [f"\n  size {size}: {listing(where, 3)}" for size, where in by_size.items()]
+            raise StructureError(f"The mapped axes differ in size:{''.join(lines[:6])}") from None
 
 
 def _is_one_axis(spec: object) -> bool:
@@ -172,7 +173,11 @@ def vmap(
         inputs.apply_to_arguments(in_axes, positional)
         for cursor in arguments[len(args) :]:
             inputs.apply(0, cursor)
-        entering.refuse_meanings(leaf for leaf, axis in inputs.of.items() if axis is not None)
+        mapped_leaves = [leaf for leaf, axis in inputs.of.items() if axis is not None]
+        entering.refuse_meanings(mapped_leaves)
+        for leaf in mapped_leaves:
+            if rows.is_byte_swapped(leaf.value):  # An older JAX would let it in, and misread it.
+                raise LeafError(f"Cannot map over {leaf.label}: {wording.leaf_problem(leaf.value)}")
         # The result's structure is known only once `fn` has run, which is when JAX reads this.
         late_out_axes: list[Any] = []
         lacking_an_axis: list[str] = []

@@ -19,11 +19,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from sapwood import _compat
 from sapwood._by_id import forget_with
 from sapwood._declare.codec import Piece
-from sapwood._rules.leaves import WEAK_TYPES
 
 WIDEST = 32
 """The most inputs that one operation gets, and under a trace the most outputs."""
@@ -95,9 +95,22 @@ def weaken(array: Any) -> Any:
 compiled_weaken = jax.jit(weaken, inline=True)
 
 
+def unsharded(array: Any, axes: Iterable[int]) -> Any:
+    """The array, whole on each device along these axes. JAX cuts no explicitly sharded axis."""
+    sharding = jax.typeof(array).sharding
+    if not any(sharding.spec):
+        return array
+    spec = list(sharding.spec)
+    for axis in axes:
+        spec[axis] = None
+    if isinstance(array, _compat.Tracer):
+        return _compat.reshard(array, NamedSharding(sharding.mesh, PartitionSpec(*spec)))
+    return jax.device_put(array, NamedSharding(array.sharding.mesh, PartitionSpec(*spec)))
+
+
 def split(block: Any) -> list[Any]:
     """The rows of a JAX array, with its dtype and weak type."""
-    is_traced = isinstance(block, _compat.Tracer)
+    block, is_traced = unsharded(block, [0]), isinstance(block, _compat.Tracer)
     rows = _split_in_levels(block) if is_traced else _split_in_steps(block)
     if rows and isinstance(rows[0], _compat.Tracer):
         remember(block, rows, are_copies=False)
@@ -238,10 +251,9 @@ def _on_device(array: np.ndarray[Any, Any]) -> Any:
 
 def from_host(numbers: Sequence[Any]) -> Any:
     """One JAX array from host values of one type, with the dtype and weak type that each has."""
-    is_weak = type(numbers[0]) in WEAK_TYPES
-    dtype = jax.dtypes.canonicalize_dtype(np.result_type(numbers[0]))
-    block = _on_device(np.array(numbers, dtype))
-    return compiled_weaken(block) if is_weak else jnp.asarray(block)
+    aval = jax.typeof(in_native_order(numbers[0]))
+    block = _on_device(np.array(numbers, jax.dtypes.canonicalize_dtype(aval.dtype)))
+    return compiled_weaken(block) if aval.weak_type else jnp.asarray(block)
 
 
 def merge(segments: Sequence[Segment]) -> Any:
@@ -305,8 +317,19 @@ def compact(positions: Any) -> Any:
 def block_from(buffer: Any, positions: Any, count: int, shape: tuple[int, ...]) -> Any:
     """A block with a row for each of `count` leaves, from these positions along the last axis."""
     batch = buffer.shape[:-1]
-    numbers = buffer[..., _compat.fresh_view(positions)]
+    numbers = unsharded(buffer, [-1])[..., _compat.fresh_view(positions)]
     return jnp.moveaxis(numbers.reshape(*batch, count, *shape), len(batch), 0)
+
+
+def appended(buffer: Any, numbers: Any) -> Any:
+    """The buffer, with these numbers after each of its vectors. Both have one dtype."""
+    batch, size = buffer.shape[:-1], buffer.shape[-1]
+    if jax.typeof(buffer).sharding.mesh.empty:
+        numbers = jnp.broadcast_to(numbers, batch + numbers.shape) if batch else numbers
+        return jnp.concatenate([buffer, numbers], axis=-1)
+    # JAX joins only arrays that are sharded alike, and under `vmap` that cannot be seen.
+    padded = jnp.pad(unsharded(buffer, [-1]), [(0, 0)] * len(batch) + [(0, numbers.size)])
+    return jnp.where(np.arange(size + numbers.size) < size, padded, jnp.pad(numbers, (size, 0)))
 
 
 def cutter_of_blocks(make_blocks: Callable[[Any], list[Any]], order: Sequence[int]) -> Cutter:

@@ -102,6 +102,11 @@ def unstack(tree: _Tree) -> list[_Tree]:
                 f"Cannot unstack {leaf.label}: {wording.show(leaf.value)} has no leading axis. "
                 "Broadcast it to the others' length first."
             )
+        if not isinstance(leaf.value.shape[0], int):
+            raise StructureError(
+                f"Cannot unstack {leaf.label}: {wording.show(leaf.value)} has a leading axis of "
+                "symbolic length, and a list cannot. Map over it with vmap or scan."
+            )
         by_size.setdefault(leaf.value.shape[0], []).append(leaf)
     if not by_size:
         raise StructureError("Cannot unstack a tree without leaves: its length is unknown.")

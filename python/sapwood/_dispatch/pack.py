@@ -89,6 +89,9 @@ class _Sorter:
         aval = jax_type(leaf) if is_number and not meanings.would_lose(leaf) else None
         if aval is None or not (jnp.issubdtype(aval.dtype, jnp.number) or aval.dtype == bool):
             return None
+        # One of JAX's literals keeps the dtype that it had before x64 was switched.
+        if aval.dtype != jax.dtypes.canonicalize_dtype(aval.dtype):
+            return None
         if not all(isinstance(n, int) for n in aval.shape) or aval.size > LARGEST_PACKED:
             return None
         entry = aval.dtype.name, aval.shape, aval.weak_type

@@ -171,8 +171,10 @@ def _totals(count: collections.Counter[str]) -> Iterator[str]:
         yield f"... and {count['rows'] - _MOST_ROWS:,} more rows"
     derived = f"{count['derived']:,} derived, " if count["derived"] else ""
     opaque = f", {count['opaque']:,} that jit will refuse" if count["opaque"] else ""
+    sizes = count["numbers"], count["bytes"]  # These are symbolic if a shape is.
+    numbers, in_bytes = (f"{n:,}" if isinstance(n, int) else str(n) for n in sizes)
     yield (
-        f"{count['traced']:,} traced ({count['numbers']:,} numbers, {count['bytes']:,} bytes), "
+        f"{count['traced']:,} traced ({numbers} numbers, {in_bytes} bytes), "
         f"{count['static']:,} static, {derived}{count['transient']:,} transient{opaque}"
     )
 

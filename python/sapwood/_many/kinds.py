@@ -184,8 +184,12 @@ def _sum_rows(block: Any) -> Any:
 
 
 def _in_batches(for_batch: _Function, blocks: Sequence[Any], summed: int, size: int) -> list[Any]:
+    def cut(start: int, stop: int) -> list[Any]:
+        """JAX 0.6.2 would take `block[start:stop]` for a gather, and refuse it if it is sharded."""
+        return [jax.lax.slice_in_dim(block, start, stop) for block in blocks]
+
     def for_span(span: range) -> list[Any]:
-        return _added_up(for_batch([block[span.start : span.stop] for block in blocks]), summed)
+        return _added_up(for_batch(cut(span.start, span.stop)), summed)
 
     def add_batch(totals: list[Any], batch: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         outputs = _added_up(for_batch(batch), summed)
@@ -193,11 +197,11 @@ def _in_batches(for_batch: _Function, blocks: Sequence[Any], summed: int, size: 
 
     count = len(blocks[0])
     head = count % size or size  # The first batch takes the remainder, and starts the totals.
-    if _compat.is_changed_by_scan(for_batch, [block[:head] for block in blocks]):
+    if _compat.is_changed_by_scan(for_batch, cut(0, head)):
         spans = [range(count)[start : start + size] for start in range(0, count, size)]
         return _combined(map(for_span, spans), spans, summed)
     first, shape = for_span(range(head)), ((count - head) // size, size)
-    batches = [block[head:].reshape(shape + block.shape[1:]) for block in blocks]
+    batches = [block.reshape(shape + block.shape[1:]) for block in cut(head, count)]
     totals, others = jax.lax.scan(add_batch, first[:summed], batches)
     others = [block.reshape((count - head, *block.shape[2:])) for block in others]
     return [*totals, *map(jnp.concatenate, zip(first[summed:], others, strict=True))]

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sapwood import _compat
+from sapwood._batching import rows
 from sapwood._errors import LeafError, OptionError, SapwoodError, StructureError, first_line
 from sapwood._parameters import pairing, schedule, ties
 from sapwood._parameters.choices import Choices
@@ -96,7 +97,8 @@ class Formulas:
                 self._try_out()
 
     def _model(self, vector: Any, values: Any, xp: Any) -> Any:
-        return self._rebuild(self._scatterer.leaves(xp.concatenate([vector, values])))
+        extended = np.concatenate([vector, values]) if xp is np else rows.appended(vector, values)
+        return self._rebuild(self._scatterer.leaves(extended))
 
     def _try_out(self) -> None:
         numbering = self._choices.numbering
@@ -200,11 +202,15 @@ class Formulas:
             results = [_result(self._functions[function], model, jnp) for function in functions]
             spans = (self._spans[function] for function in functions)
             places = np.concatenate([np.arange(span.start, span.stop) for span in spans])
-            return values.at[places].set(jnp.concatenate(results).astype(values.dtype))
+            new = jnp.concatenate(results).astype(values.dtype)
+            # This is `values.at[places].set(new)`, which JAX cannot map over a sharded axis.
+            sources = np.arange(new.size, new.size + values.size)
+            sources[places] = np.arange(new.size)
+            return rows.take(rows.appended(new, values), sources)
 
         values = jnp.asarray(_compat.fresh_view(self._blank), vector.dtype)
         if self._traced_stages is None:
-            self._traced_stages = self._find_traced_stages(jnp.concatenate([vector, values]))
+            self._traced_stages = self._find_traced_stages(rows.appended(vector, values))
         stages, tangled = self._traced_stages
         for stage in stages:
             values = run(stage, values)
@@ -216,7 +222,7 @@ class Formulas:
             )
             is_settled = jnp.array_equal(values, before, equal_nan=True)
             values = jnp.where(is_settled, values, jnp.nan)
-        return jnp.concatenate([vector, values])
+        return rows.appended(vector, values)
 
     def _find_traced_stages(self, extended: Any) -> tuple[list[list[int]], list[int]]:
         """A trace shows every branch, but only which leaves are read, and not which entries."""

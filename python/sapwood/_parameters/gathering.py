@@ -14,7 +14,7 @@ import numpy as np
 
 from sapwood import _compat
 from sapwood._backend import Buffer, plan_for
-from sapwood._batching.rows import compact
+from sapwood._batching.rows import compact, in_native_order
 from sapwood._errors import LeafError, StructureError
 from sapwood._explain.diff import leaves_by_name, structural_summary
 from sapwood._parameters import vetting
@@ -23,6 +23,7 @@ from sapwood._paths.cursor import Cursor
 from sapwood._rules.wording import show
 
 _FLOAT64 = np.dtype(np.float64)
+_EXACT_IN_FLOAT64 = "dfebhi"  # These are NumPy's codes for the floats, and for ints up to 32 bits.
 
 
 class _Source(NamedTuple):
@@ -61,7 +62,7 @@ class Gatherer:
     def complete(self, vector: Any, arrays: Sequence[Any]) -> bool:
         """Write ordinary NumPy leaves into the plan's vector. Any other leaf gives False."""
         for source, array in zip(self._arrays, arrays, strict=True):
-            is_plain = type(array) is np.ndarray and array.dtype.kind in "fi"
+            is_plain = type(array) is np.ndarray and array.dtype.char in _EXACT_IN_FLOAT64
             if not is_plain or array.shape != source.leaf.shape or source.leaf.is_complex:
                 return False
             vector[source.span] = array.ravel()[source.taken]
@@ -76,7 +77,7 @@ class Gatherer:
         on_device = [isinstance(leaf, jax.Array) for leaf in leaves]
         try:
             if is_traced or all(on_device):
-                return self._on_device(leaves)
+                return self._on_device(list(map(in_native_order, leaves)) if is_traced else leaves)
             on_host = jax.device_get(leaves) if any(on_device) else leaves
             return _concatenate(self._sources, np, on_host)
         except (RuntimeError, ValueError):

@@ -16,6 +16,7 @@ from sapwood import _compat
 from sapwood._batching import rows
 from sapwood._errors import LeafError, PathError, StructureError, listing, nearest, type_name
 from sapwood._parameters.choices import Choices
+from sapwood._parameters.numbering import would_round
 from sapwood._rules import meanings
 
 _MOST_NAMES_COMPARED = 2000
@@ -80,7 +81,14 @@ class Labels:
                 f"{method} was given the shape {vector.shape}, but the last axis must have "
                 f"{self._free.size} entries: {self}."
             )
-        return vector.astype(np.float64, copy=False) if type(vector) is np.ndarray else vector
+        if type(vector) is not np.ndarray:
+            return vector
+        if vector.dtype != np.float64 and would_round(vector):
+            raise LeafError(
+                f"{method} was given {vector.dtype} numbers with more digits than a vector's "
+                "floats can hold. Round them yourself, with astype(float)."
+            )
+        return vector.astype(np.float64, copy=False)
 
     def _as_array(self, given: Any, method: str) -> Any:
         if isinstance(given, tuple | list):

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sapwood import _compat
+from sapwood._batching import rows
 from sapwood._errors import LeafError, PathError, listing
 from sapwood._paths import elements, patterns, sharing
 from sapwood._paths.cursor import Cursor
@@ -44,6 +45,8 @@ class LeafType(NamedTuple):
             if is_raw_key or not jnp.issubdtype(value.dtype, jnp.number):
                 return None
             dtype = np.dtype(value.dtype if jnp.issubdtype(value.dtype, jnp.inexact) else float)
+            if jnp.issubdtype(dtype, jnp.complexfloating):  # Nothing computes in narrower ones.
+                dtype = dtype if dtype.itemsize >= 8 else np.dtype(np.complex64)
             return cls(tuple(value.shape), dtype, False, getattr(value, "weak_type", False))
         if isinstance(value, WEAK_TYPES) and not isinstance(value, bool):
             return cls((), np.dtype(complex if isinstance(value, complex) else float), True, True)
@@ -61,7 +64,11 @@ class LeafType(NamedTuple):
         """The value's real numbers along a last axis, after any batch axes."""
         value = xp.asarray(value)
         batch = value.shape[: value.ndim - len(self.shape)]
+        if xp is jnp and self.shape:
+            value = rows.unsharded(value, range(len(batch), value.ndim))
         if self.is_complex:
+            if value.dtype.kind == "V":  # NumPy takes any such dtype of ml_dtypes for a real one.
+                value = value.astype(self.dtype)
             value = xp.stack([value.real, value.imag], axis=-1)
         return value.reshape(*batch, math.prod(self.real_shape))
 
@@ -79,6 +86,26 @@ def names_in(path: str, real_shape: tuple[int, ...], is_complex: bool, offsets: 
 
 def is_on_host(value: object) -> bool:
     return isinstance(value, np.ndarray) or is_host_scalar(value)
+
+
+def has_symbolic_shape(value: Any) -> bool:
+    return not all(isinstance(size, int) for size in getattr(value, "shape", ()))
+
+
+def would_round(value: Any) -> bool:
+    """Whether a vector's floats lack some digits of a long double or of a large int."""
+    is_on_device = can_be_donated(value)
+    if not is_on_device and not isinstance(value, np.ndarray | np.generic):
+        return False
+    if np.issubdtype(value.dtype.type, np.integer) and value.dtype.itemsize >= 4:
+        real = jax.dtypes.canonicalize_dtype(float) if is_on_device else np.dtype(float)
+        ints = np.ravel(jax.device_get(value))
+        large = ints[abs(ints) > 2 ** np.finfo(real).nmant]
+        return bool(large.tolist() != large.astype(real).tolist())  # Python compares exactly.
+    if value.dtype.type in (np.longdouble, np.clongdouble):
+        with np.errstate(over="ignore"):
+            return not np.array_equal(np.asarray(value, complex), value, equal_nan=True)
+    return False
 
 
 def can_be_donated(value: object) -> bool:
@@ -135,6 +162,10 @@ class Numbering:
         self.repeats = sharing.repeats_in(self.root, sharing.what_is_joined(shared))
         self.cursors = sharing.distinct_leaves(self.root, self.repeats)
         self.leaves = [LeafType.of(cursor.value) for cursor in self.cursors]
+        for index, leaf in enumerate(self.leaves):
+            if leaf and leaf.shape and has_symbolic_shape(leaf):
+                # It can only be fixed, and one number stands for it so that a pattern finds it.
+                self.leaves[index] = leaf._replace(shape=())
         sizes = (math.prod(leaf.real_shape) if leaf else 0 for leaf in self.leaves)
         self.starts = [0, *itertools.accumulate(sizes)]
         self.total = self.starts[-1]

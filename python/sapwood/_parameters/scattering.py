@@ -22,6 +22,7 @@ from sapwood._rules.leaves import can_stack
 
 _LARGEST_COPIED = 1024  # A leaf with more elements than this is not worth copying.
 _MOST_LENT_BYTES = 2**24  # A second copy of a larger array might not fit on its device.
+_WIDEST_IN_JAX = {np.longdouble: np.float64, np.clongdouble: np.complex128}
 
 
 class _Block(NamedTuple):
@@ -71,6 +72,7 @@ class Scatterer:
         # An edit of one model's fixed array must not reach the next model.
         self.kept = [_protected(numbering.cursors[index].value) for index in kept]
         self.copied = [n for n, value in enumerate(self.kept) if _is_small_array(value)]
+        self.swapped = [n for n, value in enumerate(self.kept) if rows.is_byte_swapped(value)]
         cursors = enumerate(numbering.cursors[index] for index in kept)
         self.donatable = {n: cursor for n, cursor in cursors if can_be_donated(cursor.value)}
         self._lend_device_arrays()
@@ -90,6 +92,8 @@ class Scatterer:
         kept, batch = self.kept.copy(), vector.shape[:-1]
         for index in self.copied:
             kept[index] = kept[index].copy()
+        for index in () if stays_on_host else self.swapped:
+            kept[index] = rows.in_native_order(kept[index])
         made = made + ([_broadcast(value, batch) for value in kept] if batch else kept)
         return made if self.reorder is None else list(self.reorder(made))
 
@@ -110,9 +114,12 @@ class Scatterer:
     def _extended(self, vector: Any, xp: Any) -> Any:
         if not self.constants.size:
             return vector
-        shape = vector.shape[:-1] + self.constants.shape
-        constants = xp.broadcast_to(_compat.fresh_view(self.constants), shape)
-        return xp.concatenate([vector.astype(constants.dtype), constants], axis=-1)
+        constants = xp.asarray(_compat.fresh_view(self.constants))
+        vector = vector.astype(constants.dtype)
+        if xp is jnp:
+            return rows.appended(vector, constants)
+        shape = vector.shape[:-1] + constants.shape
+        return np.concatenate([vector, np.broadcast_to(constants, shape)], axis=-1)
 
     def _on_host(self, vector: Any) -> list[Any]:
         """Leaves never share memory with the vector, which an optimizer may go on to edit."""
@@ -143,7 +150,8 @@ class Scatterer:
         vector, blocks = self._extended(vector, jnp), []
         for leaf, count, positions in self.blocks:
             block = block_from(vector, positions, count, leaf.real_shape)
-            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype.newbyteorder("="))
+            scalar_type = leaf.dtype.type  # It has no byte order.
+            dtype = jax.dtypes.canonicalize_dtype(_WIDEST_IN_JAX.get(scalar_type, scalar_type))
             if leaf.is_complex:
                 block = block.astype(np.finfo(dtype).dtype)
                 block = jax.lax.complex(block[..., 0], block[..., 1])
@@ -183,5 +191,6 @@ def _broadcast(value: Any, batch: tuple[int, ...]) -> Any:
     if meanings.meaning_of(value):  # Indexing keeps a unit or a mask, and broadcasting does not.
         return value[np.newaxis][np.zeros(batch, int)]
     if can_stack(value):
-        return np.broadcast_to(value, batch + np.shape(value))
+        is_known = all(isinstance(size, int) for size in batch)
+        return (np if is_known else jnp).broadcast_to(value, batch + np.shape(value))
     return value

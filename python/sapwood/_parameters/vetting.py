@@ -11,7 +11,13 @@ import numpy as np
 from sapwood import _compat
 from sapwood._errors import DeclarationError, LeafError, StructureError, listing, type_name
 from sapwood._parameters.choices import Choices
-from sapwood._parameters.numbering import Indices, is_on_host, numbers_of
+from sapwood._parameters.numbering import (
+    Indices,
+    has_symbolic_shape,
+    is_on_host,
+    numbers_of,
+    would_round,
+)
 from sapwood._paths import sharing
 from sapwood._paths.cursor import Cursor
 from sapwood._replay import proof
@@ -45,6 +51,9 @@ def vet_parts(root: Cursor) -> None:
 
 
 def is_more_than_numbers(leaf: object) -> bool:
+    """Whether the leaf is more than a vector can hold."""
+    if would_round(leaf):
+        return True
     return meanings.would_lose(leaf) if is_on_host(leaf) else isinstance(leaf, _compat.REF_TYPES)
 
 
@@ -52,6 +61,11 @@ def refuse_leaf(leaf: object, cursor: Cursor) -> NoReturn:
     problem = meanings.loss(leaf, cursor.label, "a vector") or (
         f"{cursor.label} is a jax.Ref, which unravel cannot give back. Store its value, ref[...]."
     )
+    if would_round(leaf):
+        problem = (
+            f"{cursor.label} has more digits than a vector's floats can hold. Fit a small offset "
+            "from it, or round it yourself with astype(float)."
+        )
     raise LeafError(f"{problem} If it is data, pass fixed={cursor.path!r}.")
 
 
@@ -61,7 +75,13 @@ def refuse_what_a_vector_would_lose(choices: Choices) -> None:
     is_touched = choices.is_free | choices.is_follower
     is_touched[choices.source[is_touched]] = True
     for index, cursor in enumerate(numbering.cursors):
-        if is_more_than_numbers(cursor.value) and is_touched[numbering.span(index)].any():
+        may_lose = type(cursor.value) is not float and is_touched[numbering.span(index)].any()
+        if may_lose and has_symbolic_shape(cursor.value):
+            raise LeafError(
+                f"{cursor.label} has the symbolic shape {cursor.value.shape}, but a vector needs "
+                f"a known length. Give it a known shape, or pass fixed={cursor.path!r}."
+            )
+        if may_lose and is_more_than_numbers(cursor.value):
             refuse_leaf(cursor.value, cursor)
 
 

@@ -4,6 +4,7 @@
 `search` finds what a pattern means by it, and an `Element` reads or replaces those numbers.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -84,7 +85,8 @@ class Element(NamedTuple):
             raise LeafError(f"Cannot put {show(given)} at {self.path}. Give it a number that fits.")
         if not keeps_meaning:
             meanings.require_bare(value, f"The value for {self.path}", self.cursor.label)
-        shape = np.broadcast_to(0, np.shape(self.cursor.value))[self.key].shape
+        axes = itertools.zip_longest(np.shape(self.cursor.value), self.key)
+        shape = tuple(size for size, index in axes if not isinstance(index, int))
         if np.shape(value) not in (shape[n:] for n in range(len(shape) + 1)):
             raise StructureError(
                 f"{self.path} has the shape {shape}, but its new value has {np.shape(value)}. "

@@ -379,7 +379,7 @@ def _choose(player: Replayer, inputs: _Inputs, name: Any, fewest: Any, most: Any
 def _columns(
     cls: type, inputs: _Inputs, shapes: _Numbers, broadcast: Callable[..., Any]
 ) -> tuple[Any, list[Any]]:
-    """The batch's shape, and each input that has a part in it, with one leading axis."""
+    """The batch's shape, and each input that has a part in it, broadcast to that."""
     try:
         batch = jnp.broadcast_shapes(*shapes.values())
     except ValueError:
@@ -388,17 +388,13 @@ def _columns(
             f"{cls.__name__} has derived attributes, so extra axes of its arguments are taken for "
             f"a batch, but they do not fit together: {found}. Give them the same leading axes."
         ) from None
-    items, size = items_in(inputs), math.prod(batch)
+    items = items_in(inputs)
     own = {path: items[path].shape[len(shape) :] for path, shape in shapes.items()}
-    return batch, [broadcast(items[at], batch + own[at]).reshape(size, *own[at]) for at in shapes]
+    return batch, [broadcast(items[at], batch + own[at]) for at in shapes]
 
 
 def _for_row(player: Replayer, inputs: _Inputs, shapes: _Numbers, name: Any, row: Any) -> Run:
     return _for_one(player, with_items(inputs, dict(zip(shapes, row, strict=True))), name)
-
-
-def _batched(form: Any, columns: Iterable[Any], batch: tuple[int, ...]) -> Any:
-    return _with_numbers(form, (x.reshape(batch + x.shape[1:]) for x in columns))
 
 
 def _not_stackable(cls: type, name: Any) -> LeafError:
@@ -414,7 +410,9 @@ def _in_a_loop(player: Replayer, inputs: _Inputs, shapes: _Numbers, name: Any) -
         return player.run(inputs, is_checked=True)
     broadcast, recipe = functools.partial(np.broadcast_to, subok=True), player.recipe
     batch, columns = _columns(player.cls, inputs, shapes, broadcast)
-    if not (size := math.prod(batch)):  # One made-up sample shows the forms.
+    size = math.prod(batch)
+    columns = [x.reshape(size, *x.shape[len(batch) :]) for x in columns]
+    if not size:  # One made-up sample shows the forms.
         types = (jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype) for x in columns)
         columns = list(map(_stand_in, types, map(recipe.example.get, shapes)))
     with sandbox.sealed:
@@ -431,7 +429,7 @@ def _in_a_loop(player: Replayer, inputs: _Inputs, shapes: _Numbers, name: Any) -
         elif all(have_one_form(form, x) for x in values):
             found = list(map(_numbers_in, values))
             arrays = (np.stack([x[at] for x in found])[:size] for at in found[0])
-            stacked[each] = _batched(form, arrays, batch)
+            stacked[each] = _with_numbers(form, (x.reshape(batch + x.shape[1:]) for x in arrays))
     if name not in stacked and any(name in row.made for row in rows):
         raise _not_stackable(player.cls, name)
     return Run(first.scratch, stacked)
@@ -457,6 +455,9 @@ def _under_vmap(player: Replayer, inputs: _Inputs, shapes: _Numbers, name: Any) 
         scratches.append(scratch)
         return numbers
 
-    results = jax.vmap(one_sample)(columns)
-    stacked = {each: _batched(forms[each], arrays, batch) for each, arrays in results.items()}
+    all_samples = one_sample
+    for _ in batch:  # Merging the axes into one would fail if a later one is sharded.
+        all_samples = jax.vmap(all_samples)
+    results = all_samples(columns)
+    stacked = {each: _with_numbers(forms[each], arrays) for each, arrays in results.items()}
     return Run(scratches[0], forms | stacked)
