@@ -146,7 +146,9 @@ class Columns:
         """Under `vmap`."""
         if batch_size is None or batch_size >= len(self._blocks[0]):
             return _added_up(jax.vmap(self._reading(for_row, False))(self._blocks), summed)
-        for_batch = jax.vmap(jax.jit(self._reading(for_row, True)))
+        read = self._reading(for_row, True)
+        # Outside a trace, `jit` refuses a function that closes over an explicitly sharded array.
+        for_batch = jax.vmap(jax.jit(read) if _compat.under_trace() else read)
         return _in_batches(for_batch, self._blocks, summed, batch_size)
 
     def looped(self, for_row: _Function, summed: int, saves_memory: bool) -> list[Any]:
