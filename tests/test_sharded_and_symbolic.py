@@ -58,6 +58,11 @@ def term(part):
     return part.x * part.weight
 
 
+def restacked(x):
+    first, second, third = sw.unstack(jnp.stack([x, x + 1, x + 2]))
+    return sw.stack([third, first, x, second])
+
+
 def looked_over(x):
     assert "x" in str(sw.describe(Bag(x=x)))
     assert sw.diff(Bag(x=x + 1), Bag(x=x + 2)) == []
@@ -83,6 +88,7 @@ def from_vectors_by_hand(x):
 
 CASES = {
     "stack": (lambda x: sw.stack(parts(x)).x, lambda x: jnp.stack([p.x for p in parts(x)])),
+    "stack out of order": (restacked, lambda x: jnp.stack([x + 2, x, x, x + 1])),
     "unstack": (lambda x: sw.unstack(Bag(x=x)), list),
     "unstack a vector": (lambda x: sw.unstack(x[:, 0]), lambda x: list(x[:, 0])),
     "vmap": (lambda x: sw.vmap(term, {"x": 0})(Bag(x=x, weight=2.0)), jax.vmap(lambda x: x * 2)),

@@ -8,8 +8,7 @@ import sys as _sys
 
 from sapwood import _integrations, _stored, adapters
 from sapwood._backend import name as backend
-from sapwood._batching.axes import vmap
-from sapwood._batching.stacking import stack, unstack
+from sapwood._batching.axes import stack, unstack, vmap
 from sapwood._declare.dataclass import dataclass, field
 from sapwood._declare.model import register_model
 from sapwood._declare.registry import has_instance_dict

@@ -1,5 +1,5 @@
 """Moves between many values and one array that has an axis for them.
 
-`stacking` and `axes` have the public `stack`, `unstack` and `vmap`. `rows` does the array work for
-those, and for `jit`, `pack`, `Parameters` and `map_parts` in the layer above.
+`axes` has the public `stack`, `unstack` and `vmap`. `rows` does the array work for those, and for
+`jit`, `pack`, `Parameters` and `map_parts` in the layer above.
 """

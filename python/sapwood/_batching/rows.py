@@ -97,13 +97,16 @@ compiled_weaken = jax.jit(weaken, inline=True)
 
 def unsharded(array: Any, axes: Iterable[int]) -> Any:
     """The array, whole on each device along these axes. JAX cuts no explicitly sharded axis."""
+    is_traced = isinstance(array, _compat.Tracer)
+    if not is_traced and not isinstance(getattr(array, "sharding", None), NamedSharding):
+        return array
     sharding = jax.typeof(array).sharding
     if not any(sharding.spec):
         return array
     spec = list(sharding.spec)
     for axis in axes:
         spec[axis] = None
-    if isinstance(array, _compat.Tracer):
+    if is_traced:
         return _compat.reshard(array, NamedSharding(sharding.mesh, PartitionSpec(*spec)))
     return jax.device_put(array, NamedSharding(array.sharding.mesh, PartitionSpec(*spec)))
 
@@ -232,7 +235,10 @@ def is_watch_of_stand_ins(equation: Any) -> bool:
 
 @functools.partial(jax.jit, inline=True)
 def gather(block: Any, indices: Any) -> Any:
-    return block.at[indices].get(mode="promise_in_bounds")
+    spec, options = jax.typeof(block).sharding.spec, {}
+    if any(spec) and not jax.sharding.get_abstract_mesh().empty:  # JAX 0.6.2 must be told this.
+        options["out_sharding"] = PartitionSpec(*[None] * indices.ndim, *spec[1:])
+    return block.at[indices].get(mode="promise_in_bounds", **options)
 
 
 def take(block: Any, rows: Sequence[int] | np.ndarray[Any, Any]) -> Any:

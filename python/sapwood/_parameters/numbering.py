@@ -25,6 +25,9 @@ Array = np.ndarray[Any, Any]
 Indices = np.ndarray[Any, np.dtype[np.intp]]
 Mask = np.ndarray[Any, np.dtype[np.bool_]]
 
+# These are NumPy's codes for the dtypes, whatever their byte order.
+_LONG_DOUBLES, _WIDE_INTS = frozenset("gG"), frozenset("iIlLqQ")
+
 
 class LeafType(NamedTuple):
     """What a vector needs to know of a leaf. A complex number counts as two."""
@@ -45,8 +48,8 @@ class LeafType(NamedTuple):
             if is_raw_key or not jnp.issubdtype(value.dtype, jnp.number):
                 return None
             dtype = np.dtype(value.dtype if jnp.issubdtype(value.dtype, jnp.inexact) else float)
-            if jnp.issubdtype(dtype, jnp.complexfloating):  # Nothing computes in narrower ones.
-                dtype = dtype if dtype.itemsize >= 8 else np.dtype(np.complex64)
+            if dtype.kind != "f" and dtype.itemsize == 4:  # JAX cannot use ml_dtypes' complex32.
+                dtype = np.dtype(np.complex64)
             return cls(tuple(value.shape), dtype, False, getattr(value, "weak_type", False))
         if isinstance(value, WEAK_TYPES) and not isinstance(value, bool):
             return cls((), np.dtype(complex if isinstance(value, complex) else float), True, True)
@@ -94,17 +97,15 @@ def has_symbolic_shape(value: Any) -> bool:
 
 def would_round(value: Any) -> bool:
     """Whether a vector's floats lack some digits of a long double or of a large int."""
-    is_on_device = can_be_donated(value)
-    if not is_on_device and not isinstance(value, np.ndarray | np.generic):
-        return False
-    if np.issubdtype(value.dtype.type, np.integer) and value.dtype.itemsize >= 4:
-        real = jax.dtypes.canonicalize_dtype(float) if is_on_device else np.dtype(float)
+    code = getattr(getattr(value, "dtype", None), "char", None)
+    if code in _LONG_DOUBLES and is_on_host(value):
+        with np.errstate(over="ignore"):
+            return not np.array_equal(np.asarray(value, complex), value, equal_nan=True)
+    if code in _WIDE_INTS and (is_on_host(value) or can_be_donated(value)):
+        real = np.dtype(float) if is_on_host(value) else jax.dtypes.canonicalize_dtype(float)
         ints = np.ravel(jax.device_get(value))
         large = ints[abs(ints) > 2 ** np.finfo(real).nmant]
         return bool(large.tolist() != large.astype(real).tolist())  # Python compares exactly.
-    if value.dtype.type in (np.longdouble, np.clongdouble):
-        with np.errstate(over="ignore"):
-            return not np.array_equal(np.asarray(value, complex), value, equal_nan=True)
     return False
 
 
