@@ -218,6 +218,11 @@ def test_rules_may_differ_only_in_their_second_derivative():
     assert_close(jax.jit(jax.hessian(cost))(arr(*NUMBERS)), np.diag([0.5, 1.5, 2.5]))
 
 
+def test_a_custom_rule_keeps_no_tracer_alive():
+    with jax.checking_leaks():
+        assert compiled(sw.sum_parts, jax.nn.relu) == 7
+
+
 def test_a_rule_that_cannot_be_traced_matters_only_to_a_gradient():
     forward_only = jax.custom_jvp(jnp.square)
     forward_only.defjvp(lambda xs, dxs: 1 / 0)

@@ -99,6 +99,40 @@ def test_results_that_no_free_number_reaches_have_no_slope():
     assert_close(jax.jacfwd(run)(arr(2)[0]), 9)
 
 
+@pytest.mark.parametrize("derivative", [jax.jacfwd, jax.grad])
+@pytest.mark.parametrize("enclose", [jax.jit, sw.jit])
+@pytest.mark.parametrize("ways", [(sw.sum_parts, loop), (weighted, weighted_loop)])
+def test_fixed_arguments_in_a_nested_sum(derivative, enclose, ways):
+    def slopes(way):
+        def inner(numbered):
+            first, parts = numbered
+            term = lambda pair: elongation(pair[1]) * arr(*range(9))[pair[0]] * (pair[0] + 0.5)
+            return jnp.sin(way(term, list(enumerate(parts, first))))
+
+        compiled = enclose(lambda groups: way(inner, list(enumerate(groups))))
+        groups = lambda v: [partly_fixed(v), partly_fixed(v / 2), partly_fixed(v)[::-1]]
+        return derivative(lambda vector: compiled(groups(vector)))(arr(1, 2, 3, 4))
+
+    with jax.checking_leaks():
+        assert_same(*map(slopes, ways))
+
+
+def test_fixed_arguments_three_sums_deep():
+    def slopes(way):
+        middle = lambda groups: way(lambda parts: way(elongation, parts) ** 2, groups) ** 0.5
+        compiled = jax.jit(lambda tops: way(middle, tops))
+        groups = lambda v: [partly_fixed(v), partly_fixed(v)[::-1]]
+        return jax.jacfwd(lambda v: compiled([groups(v), groups(v * 2)]))(arr(1, 2, 3, 4))
+
+    assert_same(slopes(sw.sum_parts), slopes(loop))
+
+
+def test_nested_sums_that_differ_in_host_numbers_are_still_merged():
+    inner = lambda xs, n: sw.sum_parts(lambda pair: jnp.sin(pair[1] * (n + pair[0])), enumerate(xs))
+    total = lambda xs: sw.sum_parts(lambda n: inner(xs, n), [0.25, 0.5, 0.75])
+    assert str(jax.make_jaxpr(total)([1.0, 2.0, 3.0])).count("= sin") == 1
+
+
 def test_a_nested_sum_over_arguments_is_still_merged():
     pairs = lambda xs: sw.sum_parts(lambda x: sw.sum_parts(lambda y: jnp.sin(x * y), xs), xs)
     assert str(jax.make_jaxpr(pairs)([1.0, 2.0, 3.0])).count("= sin") == 1

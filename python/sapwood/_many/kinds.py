@@ -10,7 +10,7 @@ import functools
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,15 +28,19 @@ from sapwood._rules.leaves import can_stack, has_inexact_dtype
 _Table = Sequence[Sequence[Any]]
 _Function = Callable[[Any], list[Any]]
 
+Guards = dict[Hashable, Any]
+"""The guards of the kinds that are nested in other parts. An outermost loop has none to share.
+
+Two derivative rules of this sort are never taken for equal, so the outer parts stay one kind only
+if their inner kinds call the same `jit` of one guard.
+"""
+
 
 class Kind:
     """`output_types` has the type for each output of the program, by its leaf of the result."""
 
-    def __init__(
-        self, program: Program, output_types: Mapping[int, Any], has_effects: bool, is_nested: bool
-    ) -> None:
-        self.program, self.output_types = program, output_types
-        self._has_effects, self._is_nested = has_effects, is_nested
+    def __init__(self, program: Program, output_types: dict[int, Any], has_effects: bool) -> None:
+        self.program, self.output_types, self._has_effects = program, output_types, has_effects
         self.members: list[int] = []  # These are the parts' positions in the loop.
         self.table: list[list[Any]] = []  # It has the constants of each member.
         self.kept: list[tuple[int, weakref.ref[Any]]] = []  # A row, and a tracer that outlived it.
@@ -62,10 +66,11 @@ class Kind:
         return not stores_values or evaluation.can_repeat(self.program)
 
     def may_have_fixed_tracers(self) -> bool:
-        """A nested kind ignores them, since their rule would keep the outer parts apart."""
-        return not self._is_nested and any(map(_may_be_mixed, zip(*self.table, strict=True)))
+        return any(map(_may_be_mixed, zip(*self.table, strict=True)))
 
-    def run(self, stored: Sequence[int], is_sum: bool, batch_size: int | None) -> list[Any]:
+    def run(
+        self, stored: Sequence[int], is_sum: bool, batch_size: int | None, guards: Guards | None
+    ) -> list[Any]:
         """The program's outputs, added up or stacked, and then the stored slots, stacked."""
         # A derivative rule keeps the functions below, so they must not refer to the table.
         program, has_effects, types = self.program, self._has_effects, self.output_types.values()
@@ -83,15 +88,16 @@ class Kind:
                     return columns.mapped(for_row, summed, batch_size)
             return columns.looped(for_row, summed, batch_size is not None and not has_effects)
 
-        if self.may_have_fixed_tracers():
-            return _sparing_fixed_tracers(for_table, self.table, summed)
-        return for_table(self.table)
+        if not self.may_have_fixed_tracers():
+            return for_table(self.table)
+        if guards is not None:
+            guards = guards.setdefault((*program.key, *types, *stored, summed, batch_size), {})
+        return _sparing_fixed_tracers(for_table, self.table, summed, guards)
 
     def run_separately(self, numbers: Iterable[int], slots: Sequence[int]) -> Iterator[list[Any]]:
         """The slots of some rows, each from a call of its own, which JAX drops if it is unused."""
         first = self.table[0]
-        columns = enumerate(zip(*self.table, strict=True))
-        varying = [at for at, column in columns if any(each is not first[at] for each in column)]
+        varying = [at for at, column in enumerate(zip(*self.table, strict=True)) if _varies(column)]
 
         @jax.jit
         def for_part(own: dict[int, Any]) -> list[Any]:
@@ -117,7 +123,7 @@ class Columns:
             if identity not in by_identity:
                 by_identity[identity] = self._reader(column, identity)
             self._readers.append(by_identity[identity])
-            self.varies.append(identity.count(identity[0]) < len(identity))
+            self.varies.append(_varies(column))
 
     def _reader(self, column: Sequence[Any], identity: Sequence[int]) -> Callable[[Any], Any]:
         distinct = dict(zip(identity, column, strict=True))
@@ -159,6 +165,10 @@ class Columns:
             return [jnp.expand_dims(each, 0) for each in traced_once([one[0] for one in batch])]
 
         return _in_batches(for_batch, self._blocks, summed, 1)
+
+
+def _varies(column: Sequence[Any]) -> bool:
+    return any(map(operator.is_not, column, itertools.repeat(column[0])))
 
 
 def _join(column: Sequence[Any]) -> Any:
@@ -230,21 +240,34 @@ def _may_be_mixed(column: Sequence[Any]) -> bool:
     return has_inexact_dtype(first) and len({id(rows.block_of(value)) for value in column}) > 1
 
 
-def _sparing_fixed_tracers(run: _Function, table: _Table, summed: int) -> list[Any]:
-    """`run(table)`, with a rule that keeps a derivative away from the tracers that are fixed.
+def _sparing_fixed_tracers(
+    run: _Function, table: _Table, summed: int, guards: Guards | None
+) -> list[Any]:
+    """`run(table)`, behind a guard whose rule keeps a derivative away from the fixed tracers.
 
     `jacfwd` around a compiled function may move only some of its arguments. A column that holds
     both sorts gives the fixed ones a tangent of zero, and zero times an infinite slope is a NaN
     that the loop does not have. Which are fixed is known only when JAX differentiates.
     """
-    tracers = {id(each): each for row in table for each in row if isinstance(each, _compat.Tracer)}
-    operands = {identity: _Operand(at) for at, identity in enumerate(tracers)}
-    places = [[operands.get(id(each), each) for each in row] for row in table]
-    mixed = filter(_may_be_mixed, zip(*table, strict=True))
-    are_arguments = all(map(rows.are_stand_ins, mixed))
-    unchanged = jax.custom_jvp(rows.watch_stand_ins if are_arguments else lambda first, _: first)
-    unchanged.defjvp(functools.partial(_by_pattern, run, places, summed), symbolic_zeros=True)
-    return list(unchanged(run(table), list(tracers.values())))
+    values: list[Any] = []
+
+    def place(value: Any) -> Any:
+        # A guard that is shared must not hold the host numbers of the first kind that used it.
+        if not (isinstance(value, _compat.Tracer) if guards is None else can_stack(value)):
+            return value
+        values.append(value)
+        return _Operand(len(values) - 1)
+
+    columns = list(zip(*table, strict=True))
+    placed = [map(place, c) if _varies(c) else [place(c[0])] * len(c) for c in columns]
+    places = list(zip(*placed, strict=True))
+    are_arguments = all(map(rows.are_stand_ins, filter(_may_be_mixed, columns)))
+    guard: Any = jax.custom_jvp(rows.watch_stand_ins if are_arguments else lambda first, _: first)
+    guard.defjvp(functools.partial(_by_pattern, run, places, summed), symbolic_zeros=True)
+    if guards is not None:
+        key = are_arguments, *(p if type(p) is _Operand else id(p) for row in places for p in row)
+        guard = guards.setdefault(key, jax.jit(guard, inline=True))
+    return list(guard(run(table), values))
 
 
 def _by_pattern(run: _Function, places: _Table, summed: int, primals: Any, moves: Any) -> Any:

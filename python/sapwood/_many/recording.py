@@ -17,7 +17,7 @@ from sapwood import _compat
 from sapwood._batching import rows
 from sapwood._compat import Pending
 from sapwood._many import evaluation
-from sapwood._many.kinds import Kind
+from sapwood._many.kinds import Guards, Kind
 from sapwood._many.programs import Operation, Program, Reader, Unrecordable
 from sapwood._many.results import Results, with_type
 
@@ -65,7 +65,9 @@ class Recorder(jax.core.Trace):
         self.parent_trace = outer
         self._results, self._batch_size = results, batch_size
         self._has_x64 = _compat.X64.value
-        self._reader = Reader()
+        self._is_nested = isinstance(outer, Recorder)
+        self._reader: Reader = outer._reader if self._is_nested else Reader()
+        self._guards: Guards = outer._guards if self._is_nested else {}
         self._abstract_results: dict[int, tuple[Sequence[Any], frozenset[str]]] = {}
         self._waiting: dict[Hashable, Kind] = {}
         self._ordered_kind: Kind | None = None  # The last one whose effects have an order.
@@ -89,6 +91,8 @@ class Recorder(jax.core.Trace):
             self._run_so_far()
         finally:
             self.invalidate()  # type: ignore[no-untyped-call]
+            # A custom derivative rule keeps the traces around it alive, in JAX's caches.
+            del self._results, self._reader, self._guards, self._ordered_kind
 
     def _close_program(self, member: int, result: Any) -> dict[int, Any]:
         """End the part's program with the leaves of its result that are JAX's to combine."""
@@ -110,8 +114,7 @@ class Recorder(jax.core.Trace):
             self._run_waiting()  # Joining that kind would put this part's effects before others.
             kind = None
         if kind is None:
-            is_nested = isinstance(self.parent_trace, Recorder)
-            kind = self._waiting[key] = Kind(self._program, types, bool(self._effects), is_nested)
+            kind = self._waiting[key] = Kind(self._program, types, bool(self._effects))
         if is_ordered:
             self._ordered_kind = kind
         row = len(kind.members)
@@ -259,7 +262,8 @@ class Recorder(jax.core.Trace):
 
     def _run_merged(self, kind: Kind, kept: _Kept) -> None:
         stored = sorted({tracer.slot for tracers in kept.values() for tracer in tracers})
-        values = kind.run(stored, self._results.is_sum, self._batch_size)
+        guards = self._guards if self._is_nested else None
+        values = kind.run(stored, self._results.is_sum, self._batch_size, guards)
         for (number, leaf_type), value in zip(kind.output_types.items(), values, strict=False):
             self._results.collectors[number].add_merged(kind.members, with_type(value, leaf_type))
         if kept:
