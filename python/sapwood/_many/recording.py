@@ -124,7 +124,9 @@ class Recorder(jax.core.Trace):
 
     def _current(self, value: Any) -> Any:
         """The value in a form that the present program can use."""
-        if type(value) is Pending and value.recorder is self and value.place is not self._program:
+        if type(value) is Pending and value.recorder is self:
+            if value.place is self._program:
+                return value
             self._run_waiting()
         return _real(value)
 
