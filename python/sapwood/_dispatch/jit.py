@@ -89,6 +89,13 @@ def _warn_of_overflow(packing: _Packing, leaves: Sequence[Any]) -> None:
                 np.asarray(leaves[index], group.dtype)
 
 
+def _may_need_converting(leaf: Any) -> bool:
+    """A plan also takes later arrays of another byte order, which a newer JAX refuses by itself."""
+    if _compat.MISREADS_BYTE_ORDER:
+        return isinstance(leaf, np.ndarray)
+    return rows.is_byte_swapped(leaf)
+
+
 def _with_native_leaves(compiled: Any, *flat: Any) -> Any:
     return compiled(*map(rows.in_native_order, flat))
 
@@ -110,7 +117,7 @@ class _Programs:
             entering.refuse_meanings(cursor.leaves())
         leaves, treedef = _compat.flatten(tree)
         packing, compiled = self._choose(leaves, treedef, chosen, chosen.donated_leaves(*tree))
-        if _compat.MISREADS_BYTE_ORDER and any(isinstance(leaf, np.ndarray) for leaf in leaves):
+        if any(map(_may_need_converting, leaves)):
             compiled = functools.partial(_with_native_leaves, compiled)
         buffers = [Buffer(dtype, len(at), at, range(len(at))) for dtype, at, _ in packing]
         passed = tracing.passed_leaves(packing, len(leaves))
@@ -263,7 +270,7 @@ class Jitted(core.Caller, Generic[_Args, _Result]):  # type: ignore[misc,name-de
             compiled, gathered = planned or self._programs.add_plan(tree, chosen)
             if compiled is not None and gathered is not None:
                 return compiled(*chosen.statics(args, kwargs), *gathered)
-        if _compat.MISREADS_BYTE_ORDER:
+        if _compat.MISREADS_BYTE_ORDER and not jax.config.jax_disable_jit:
             args, kwargs = self._in_native_order(args, kwargs) or (args, kwargs)
         # An int that overflows its buffer also ends up here, so that JAX can say so.
         return self._programs.plain(*args, **kwargs)
