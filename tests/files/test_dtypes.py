@@ -84,6 +84,20 @@ def test_every_dtype_in_either_byte_order(suffix):
                 assert bits(np.asarray(one)) == bits(np.asarray(other)), dtype
 
 
+@both_formats
+def test_the_gradient_of_an_int(suffix):
+    gradient = jax.grad(lambda counts: 1.0, allow_int=True)(np.ones(2, "i4"))
+    found = round_trip(gradient, suffix)
+    assert (found.dtype, found.shape) == (jax.dtypes.float0, (2,))
+
+
+def test_a_date_that_has_no_text_needs_an_archive():
+    distant = np.array([2**62 + 1]).view("M8[W]")
+    with raises(sw.LeafError, "Cannot save [0]", ".npz"):
+        round_trip([distant])
+    assert round_trip([distant], ".npz")[0].tobytes() == distant.tobytes()
+
+
 def test_static_dtypes_and_scalars():
     values = [*DTYPES, np.str_("a\0"), np.bytes_(b"\xff\0"), np.datetime64("2020-02-29")]
     for found, value in zip(round_trip([Tuned(1.0, each) for each in values]), values, strict=True):

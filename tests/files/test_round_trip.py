@@ -407,6 +407,7 @@ def looped():
         (lambda: np.array([None]), sw.LeafError, ["dtype is object"]),
         (lambda: np.zeros(1, [("a", object)]), sw.LeafError, ["[('a', 'O')]", "portable"]),
         (lambda: np.ones(1).view(np.recarray), sw.LeafError, ["recarray", "np.asarray"]),
+        (lambda: jax.ShapeDtypeStruct((), "f4"), sw.LeafError, ["ShapeDtypeStruct"]),
         (donated, sw.LeafError, ["donated"]),
         (looped, sw.StructureError, ["[0][1]", "itself"]),
         (lambda: {float("nan"): 1.0, float("nan"): 2.0}, sw.LeafError, ["two of its keys"]),

@@ -95,9 +95,10 @@ def dtype_from_json(stored: Any) -> DType:
         case str() if _SIZED_DTYPE.fullmatch(stored):
             return np.dtype(stored)
         case {"fields": list(fields), "size": int(size), "aligned": bool(is_aligned)}:
+            bases = [(dtype_from_json(field[1]), tuple(field[2])) for field in fields]
             columns: Any = {
                 "names": [field[0] for field in fields],
-                "formats": [(dtype_from_json(field[1]), tuple(field[2])) for field in fields],
+                "formats": [(base, shape) if shape else base for base, shape in bases],
                 "offsets": [field[3] for field in fields],
                 "titles": [field[4] if field[4:] else None for field in fields],
             }
@@ -181,7 +182,7 @@ def type_of(value: Any) -> NumberType | None:
                 return _PYTHON_TYPES[cls.__name__]
         holder = "jax" if typed.weak_type else "numpy"
         return NumberType(holder, typed.dtype, typed.shape, typed.weak_type)
-    is_scalar = leaves.is_numpy_scalar(value) or type(value) in (np.datetime64, np.void)
+    is_scalar = leaves.is_numpy_scalar(value) or type(value) in (np.datetime64, np.void, np.record)
     if is_scalar or isinstance(value, np.ndarray):
         number_type = NumberType("numpy scalar" if is_scalar else "numpy", value.dtype, value.shape)
         return number_type if dtype_to_json(value.dtype) else None
@@ -474,8 +475,10 @@ def _other_item(given: Any, dtype: DType, place: object) -> Array:
             item = given if isinstance(given, bytes) else str.encode(given, "latin-1")
         elif dtype.kind in "UT":
             item = np.array(str.__str__(given), dtype.kind)
+        elif len(data := bytes.fromhex(given)) == dtype.itemsize and dtype.names is None:
+            item = np.ndarray((), _native(dtype), data)
         else:
-            item = np.frombuffer(bytes.fromhex(given), _native(dtype)).reshape(())
+            raise ValueError
     except (TypeError, ValueError, OverflowError):
         raise _does_not_fit(place, given, dtype) from None
     return _cast(np.asarray(item), dtype, place)

@@ -174,7 +174,8 @@ class Writer:
 
     def _write_new(self, value: Any, place: _Place) -> _Written:
         cls, code = type(value), self._definitions.code
-        if cls not in classes.registered and (leaves.is_array(value) or numbers.type_of(value)):
+        may_be_number = cls not in classes.registered and cls is not jax.ShapeDtypeStruct
+        if may_be_number and (leaves.is_array(value) or numbers.type_of(value)):
             return self._numbers(value, place)
         if place.depth >= cycles.MAX_DEPTH:
             raise cycles.too_deep(f"Cannot save the model: {place.path[:40]}...")
@@ -214,7 +215,7 @@ class Writer:
             if self._padding > source.MOST_UNWRITTEN:
                 raise OverflowError("the model's text and records take more than 256 MB")
             return numbers.to_json(array), number_type.form
-        except OverflowError as error:
+        except (OverflowError, ValueError) as error:  # NumPy has no text for some dates.
             raise place.refusal(f"{error}. Save it as an array with an axis, in an .npz.") from None
 
     def _members(self, given: list[_Member], place: _Place) -> tuple[dict[str, Any], list[Any]]:
