@@ -117,6 +117,15 @@ def test_fixed_arguments_in_a_nested_sum(derivative, enclose, ways):
         assert_same(*map(slopes, ways))
 
 
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_inner_parts_that_the_outer_function_computes(batch_size):
+    def curvature(way):
+        inner = lambda x: way(jnp.sin, [x * 2, x * x, x + 1], batch_size=batch_size) ** 2
+        return jax.jit(jax.hessian(lambda v: way(inner, v, batch_size=batch_size)))(arr(1, 2, 3))
+
+    assert_same(curvature(sw.sum_parts), curvature(loop))
+
+
 def test_fixed_arguments_three_sums_deep():
     def slopes(way):
         middle = lambda groups: way(lambda parts: way(elongation, parts) ** 2, groups) ** 0.5

@@ -46,7 +46,7 @@ class Kind:
         self.kept: list[tuple[int, weakref.ref[Any]]] = []  # A row, and a tracer that outlived it.
 
     def add(self, member: int, program: Program) -> None:
-        """Take the program's constants. A derivative rule keeps it, and must not keep tracers."""
+        """Move the constants to the table, so that a rule which keeps the program has none."""
         constants, program.constants = program.constants, []
         self.members.append(member)
         self.table.append(constants)
