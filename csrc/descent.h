@@ -1,6 +1,6 @@
 // Says when a flatten should look for a cycle, which JAX's walk would not survive.
 //
-// The looking is done by `sapwood._rules.descent`, for both backends. It is slow, so the core asks
+// The looking is done by `sapwood._rules.limits`, for both backends. It is slow, so the core asks
 // for it only once JAX has gone deeper into the C stack than any ordinary model takes it.
 #pragma once
 

@@ -17,8 +17,8 @@ NB_INLINE void apply(const AttributeOrder& order, PyObject* const* array, Attrib
 }  // namespace
 
 NodeClass::NodeClass(PyTypeObject* type, nb::tuple slots, nb::object find_order, nb::handle hooks)
-    : meet(hooks.attr("meet")),
-      look_over(hooks.attr("look_over")),
+    : admit_value(hooks.attr("admit_value")),
+      admit_instance(hooks.attr("admit_instance")),
       keep_order(hooks.attr("keep_order")),
       pins_by_id(callbacks.call("pins_in_class", nb::handle(reinterpret_cast<PyObject*>(type)))),
       has_dict_(has_instance_dict(type)),
@@ -31,7 +31,7 @@ NodeClass::NodeClass(PyTypeObject* type, nb::tuple slots, nb::object find_order,
   }
 }
 
-void NodeClass::start_afresh(nb::object find_order) {
+void NodeClass::declare_again(nb::object find_order) {
   AttributeOrder full_slots;  // The old orders die after the lock is released.
   Recent in_place, by_names;
   nb::ft_lock_guard lock(mutex_);
@@ -105,10 +105,10 @@ void NodeClass::read(PyObject* obj, Refs<>& held, Attributes& out) {
     nb::ft_lock_guard lock(mutex_);
     if ((order = match(names))) return apply(*order, held.begin(), out);
   }
-  read_afresh(obj, held, out);
+  read_new_order(obj, held, out);
 }
 
-NB_NOINLINE void NodeClass::read_afresh(PyObject* obj, Refs<>& held, Attributes& out) {
+NB_NOINLINE void NodeClass::read_new_order(PyObject* obj, Refs<>& held, Attributes& out) {
   Refs<> names;
   held.clear();
   collect(obj, names, held);
@@ -131,7 +131,7 @@ NB_NOINLINE void NodeClass::read_afresh(PyObject* obj, Refs<>& held, Attributes&
 
   nb::object stored = tuple_of(names);
   nb::object answer = find_order(stored, nb::handle(obj));
-  if (answer.is_none()) return read_afresh(obj, held, out);
+  if (answer.is_none()) return read_new_order(obj, held, out);
   order.layout_object = answer[0];
   order.layout = &nb::cast<const Layout&>(order.layout_object);
   order.positions.reserve(names.size());
@@ -157,7 +157,7 @@ NB_NOINLINE void NodeClass::read_afresh(PyObject* obj, Refs<>& held, Attributes&
 
 void declare(nb::type_object cls, nb::tuple slots, nb::object find_order, nb::handle hooks) {
   auto* type = reinterpret_cast<PyTypeObject*>(cls.ptr());
-  if (NodeClass* node_class = find_node_class(type)) return node_class->start_afresh(find_order);
+  if (NodeClass* node_class = find_node_class(type)) return node_class->declare_again(find_order);
   set_node_class(type, new NodeClass(type, slots, find_order, hooks));
 }
 

@@ -54,9 +54,9 @@ class NodeClass {
   NodeClass(PyTypeObject* type, nb::tuple slots, nb::object find_order, nb::handle hooks);
 
   // Forgets every order, because the class's rules have changed.
-  void start_afresh(nb::object find_order);
+  void declare_again(nb::object find_order);
 
-  const nb::object meet, look_over, keep_order;  // These are `sapwood._backend.interface.Hooks`.
+  const nb::object admit_value, admit_instance, keep_order;  // These are `sapwood._backend.interface.Hooks`.
   const nb::object pins_by_id;  // This dict has the pins of this class's instances.
 
   // `held` keeps the values alive.
@@ -109,7 +109,7 @@ class NodeClass {
   template <typename Names, typename Values>
   void collect(PyObject* obj, Names& names, Values& values) const;
   const AttributeOrder* match(const Borrowed& names) const;
-  void read_afresh(PyObject* obj, Refs<>& held, Attributes& out);
+  void read_new_order(PyObject* obj, Refs<>& held, Attributes& out);
 
   const bool has_dict_;
   std::vector<Slot> slots_;

@@ -75,13 +75,13 @@ class Outline {
   template <typename Items>
   NB_INLINE void walk_all(const Items& items, int depth) {
     if (depth > callbacks.max_depth + 1) throw TooDeep();  // Arguments are two levels down.
-    if (NB_UNLIKELY(codes.size() > kLongWalk)) check_size();
+    if (NB_UNLIKELY(codes.size() > kLongWalk)) check_tree();
     for (PyObject* item : items) walk(item, depth + 1);
   }
 
-  NB_NOINLINE void check_size() {
+  NB_NOINLINE void check_tree() {
     for (nb::handle& root : unchecked_) {
-      if (root) callbacks.call("check_size", std::exchange(root, {}));
+      if (root) callbacks.call("check_tree", std::exchange(root, {}));
     }
   }
 

@@ -26,7 +26,7 @@ NB_INLINE bool holds_exactly(PyObject* dict, PyObject* const* expected, Py_ssize
   return true;
 }
 
-// This repeats `sapwood._rules.key_cache._fields`, and compares the result with `fields`.
+// This repeats `sapwood._rules.static_keys._fields`, and compares the result with `fields`.
 bool is_unchanged(nb::handle holder, PyObject* fields) {
   PyObject* const* expected = PySequence_Fast_ITEMS(fields);
   Py_ssize_t count = PyTuple_GET_SIZE(fields);
@@ -39,7 +39,7 @@ bool is_unchanged(nb::handle holder, PyObject* fields) {
                        count - 1);
 }
 
-// `snapshots` is a `sapwood._rules.key_cache.Snapshots`, or null if that has been dropped.
+// `snapshots` is a `sapwood._rules.static_keys.Snapshots`, or null if that has been dropped.
 bool are_unchanged(PyObject* value, PyObject* snapshots) {
   if (!snapshots) return false;
   for (Py_ssize_t index = 0; index < PyList_GET_SIZE(snapshots); ++index) {

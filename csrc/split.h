@@ -19,19 +19,19 @@ inline bool pin_holds(nb::handle pins, nb::handle name, nb::handle value) {
   return pinned && (pinned.is(value) || callbacks.call("pin_holds", pins, name, value).is(Py_True));
 }
 
-NB_NOINLINE inline unsigned meet_value(nb::handle meet, PyObject* value, const Site& site) {
-  return nb::cast<unsigned>(meet(site.owner, site.name, nb::handle(value)));
+NB_NOINLINE inline unsigned meet_value(nb::handle admit_value, PyObject* value, const Site& site) {
+  return nb::cast<unsigned>(admit_value(site.owner, site.name, nb::handle(value)));
 }
 
 // True means traced. `traced_names` and `pins` are null if the instance has none.
-NB_INLINE bool decide(Role role, PyObject* value, nb::handle meet, const Site& site,
+NB_INLINE bool decide(Role role, PyObject* value, nb::handle admit_value, const Site& site,
                       PyObject* traced_names, nb::handle pins) {
-  if (role == Role::kTracedField && is_array_subclass(value)) meet_value(meet, value, site);
+  if (role == Role::kTracedField && is_array_subclass(value)) meet_value(admit_value, value, site);
   if (!looks_at_value(role)) return role == Role::kTracedField;
   if (traced_names && checked(PySequence_Contains(traced_names, site.name.ptr()))) return true;
   if (pins && is_split_by_value(role) && pin_holds(pins, site.name, value)) return false;
   unsigned holds = scan(value, site);
-  if (NB_UNLIKELY(holds & (kUnregistered | kSuspect))) holds = meet_value(meet, value, site);
+  if (NB_UNLIKELY(holds & (kUnregistered | kSuspect))) holds = meet_value(admit_value, value, site);
   return decide_by_holds(role, holds);
 }
 

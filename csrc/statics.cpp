@@ -158,7 +158,7 @@ void show_to_python(const Layout& layout, PyObject* const* values, nb::handle ow
   }
   nb::int_ code(split);
   if (checked(PySet_Contains(layout.seen_splits.ptr(), code.ptr()))) return;
-  nb::object is_enough = find_node_class(layout.type())->look_over(owner);
+  nb::object is_enough = find_node_class(layout.type())->admit_instance(owner);
   if (is_enough.is_none()) throw ReadAgain();
   if (is_enough.is(Py_True)) checked(PySet_Add(layout.seen_splits.ptr(), code.ptr()));
 }

@@ -159,7 +159,7 @@ class Tokens {
     PyTypeObject* type = Py_TYPE(value);
     if (type == &PyTuple_Type || (!strict && (type == &PyList_Type || type == &PyDict_Type))) {
       if (NB_UNLIKELY(items_.size() > kLongWalk) && unchecked_) {
-        callbacks.call("check_size", std::exchange(unchecked_, {}), site.cls, site.name);
+        callbacks.call("check_tree", std::exchange(unchecked_, {}), site.cls, site.name);
       }
       Refs<> items;
       type == &PyDict_Type ? read_dict(value, items, items) : read_sequence(value, items);

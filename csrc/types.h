@@ -1,6 +1,6 @@
 // Remembers what is known about each type, and scans values for what they hold.
 //
-// `sapwood._rules.scanning` has the rules. The core knows floats, ints, strings and plain
+// `sapwood._rules.contents` has the rules. The core knows floats, ints, strings and plain
 // containers itself, and asks Python once for the category of any other type.
 #pragma once
 

@@ -1,4 +1,4 @@
-"""The public exceptions, and the few helpers that all messages share.
+"""The public exceptions, the helpers that all messages share, and the checks of common arguments.
 
 Each exception also derives from the builtin that a caller would think of catching. A message names
 the class, the field or path, and a fix. Every layer may import this module.
@@ -12,7 +12,8 @@ import os
 import reprlib
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import jax
 
@@ -103,3 +104,30 @@ def listing(items: Iterable[str], most: int = 6, total: int | None = None) -> st
     left_out = (len(words) if total is None else total) - most
     shown = ", ".join(words[:most])
     return f"{shown} and {left_out} more" if left_out > 0 else shown
+
+
+def as_names(given: str | Iterable[str], option: str) -> tuple[str, ...]:
+    """One name or several, as a tuple. A bare string is one name, not its letters."""
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(name, str) for name in names):
+        raise OptionError(f"{option}= was given {brief(given)}. Pass a string or several.")
+    return names
+
+
+def by_pattern(given: object, function: str) -> Iterable[tuple[Any, Any]]:
+    """The items of a dict from path patterns to values."""
+    if not isinstance(given, Mapping):
+        raise PathError(
+            f"{function} takes a dict such as {{'lens.mass': value}}, "
+            f"but was given a {type_name(given)}."
+        )
+    return given.items()
+
+
+def as_sharing(given: object) -> bool | None:
+    if given is not None and not isinstance(given, bool):
+        raise OptionError(
+            f"shared= was given {brief(given)}. Pass True or False. To join parts by path in a "
+            "fit, use tied=."
+        )
+    return given

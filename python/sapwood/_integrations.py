@@ -21,9 +21,9 @@ import jax
 
 from sapwood._declare.model import mark
 from sapwood._errors import warn
-from sapwood._locks import lockless_cached_property
 from sapwood._replay import proof
 from sapwood._rules import adapters, classes, introspection
+from sapwood._tables import lockless_cached_property
 
 _THEIR_REGISTRIES = {
     "autofit.jax.pytrees": "_REGISTERED_INSTANCE_CLASSES",

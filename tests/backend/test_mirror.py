@@ -6,7 +6,7 @@ import pytest
 from support import ROOT
 
 from sapwood._backend import callbacks
-from sapwood._rules import roles, scanning
+from sapwood._rules import contents, roles
 
 CSRC = ROOT / "csrc"
 
@@ -24,8 +24,8 @@ def numbers_in_cpp(name):
     ("name", "in_python"),
     [
         ("Role", {r.name: r.value for r in roles.Role if r is not roles.Role.TRANSIENT}),
-        ("TypeCategory", {each.name: each.value for each in scanning.TypeCategory}),
-        ("Holds", {name: bit for name, bit in vars(scanning.Holds).items() if name.isupper()}),
+        ("TypeCategory", {each.name: each.value for each in contents.TypeCategory}),
+        ("Holds", {name: bit for name, bit in vars(contents.Holds).items() if name.isupper()}),
     ],
 )
 def test_shared_numbers_agree(name, in_python):

@@ -189,9 +189,9 @@ def test_a_file_teaches_a_class_only_what_could_be_derived_and_only_if_it_loads(
     claim = ('"node": true', '"node": true, "derived": ["fwhm", "profile", "__eq__", "spare"]')
     with raises(sw.StructureError, "[1]"):
         sw.load(edited([Line(1.0), 7.5], claim, ("7.5", "null")))
-    assert not classes.told_of(Line).computed
+    assert not classes.facts_of(Line).computed
     assert sw.load(edited(Line(1.0), claim)).profile() == 1
-    assert classes.told_of(Line).computed == {"spare"}
+    assert classes.facts_of(Line).computed == {"spare"}
 
 
 def archive_with(folder, member, method=zipfile.ZIP_STORED):

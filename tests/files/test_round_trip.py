@@ -25,7 +25,7 @@ from support import Bag, Gaussian, Pair, Tuned, raises, run_script, scene
 
 import sapwood as sw
 from sapwood._files import disk
-from sapwood._rules import unfolding
+from sapwood._rules import limits
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -439,7 +439,7 @@ def test_sharded_arrays_stay_with_orbax():
 
 
 def test_parts_that_unfold_without_end_are_refused(monkeypatch):
-    monkeypatch.setattr(unfolding, "MOST_REPEATED", 1000)
+    monkeypatch.setattr(limits, "MOST_REPEATED", 1000)
     with raises(sw.StructureError, "unfold to more than"):
         round_trip(functools.reduce(lambda inner, _: [inner, inner], range(40), 1.0))
 

@@ -9,7 +9,7 @@ import pytest
 from support import Bag, Pair, Tuned, leaves, raises, rebuilt
 
 import sapwood as sw
-from sapwood._rules import unfolding
+from sapwood._rules import limits
 
 
 def looped(make):
@@ -126,7 +126,7 @@ def doubled(make, leaf=1.0, levels=30):
 @pytest.mark.parametrize("make", [lambda a, b: Bag(v=(a, b)), lambda a, b: (a, b)])
 @pytest.mark.parametrize("walk", [*WALKS[3:6], *WALKS[7:]])
 def test_a_tree_that_unfolds_without_end_is_refused(make, walk, monkeypatch):
-    monkeypatch.setattr(unfolding, "LONG_WALK", 100)  # It only decides how soon a walk looks.
+    monkeypatch.setattr(limits, "LONG_WALK", 100)  # It only decides how soon a walk looks.
     with raises(sw.StructureError, "Shared parts", "more than 10,000,000 values"):
         walk(doubled(make))
 

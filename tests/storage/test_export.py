@@ -36,6 +36,7 @@ def test_static_values_round_trip_exactly():
     values = [
         None, True, 2**80, "é", b"\0", -0.0, float("nan"), 1j, (1, (1.0,)), frozenset([1, "a"]),
         Band.G, Access.READ | Access.WRITE, np.dtype("f2"), jnp.dtype("bfloat16"), np.float32(0.1),
+        np.dtype(">f8"), frozenset({np.dtype(">i2")}),
         jnp.float32, int, jnp.tanh, jax.nn.relu, serialized, len, Point(1, 2), Config(3),
         Tuned(1, 2),
     ]  # fmt: skip

@@ -24,8 +24,9 @@ from sapwood._backend.interface import (
     Hooks,
     Layout,
     Plan,
+    agrees_with_jax,
+    checked_plan,
 )
-from sapwood._backend.plans import agrees_with_jax, checked_plan
 from sapwood._errors import OptionError, SapwoodWarning
 
 __all__ = [
@@ -75,7 +76,7 @@ def _choose() -> tuple[Backend, str | None]:
         raise ImportError(f"SAPWOOD_BACKEND=native cannot be met. {reason}") from failure
     if failure:
         warnings.warn(f"{reason} Using the slower Python backend.", SapwoodWarning, stacklevel=2)
-    from sapwood._backend.pure import module as twin  # It is not worth importing unless it is used.
+    from sapwood._backend import pure as twin  # It is not worth importing unless it is used.
 
     return twin, reason
 

@@ -15,16 +15,18 @@ from sapwood._backend.interface import CHILD, Aux
 from sapwood._compat import DEBUGGING, X64, Tracer, flatten_one_level
 from sapwood._errors import DeclarationError, StructureError, brief, type_name
 from sapwood._rules.classes import await_registration
-from sapwood._rules.closures import global_functions, harmless_callables
-from sapwood._rules.cycles import MAX_DEPTH, TooDeep, nesting_error
-from sapwood._rules.descent import watch_descent
+from sapwood._rules.contents import MAX_DEPTH, TooDeep, category_of, scan
 from sapwood._rules.introspection import slot_for, stored_attributes
-from sapwood._rules.key_cache import keys_by_id
+from sapwood._rules.limits import check_tree, nesting_error, watch_descent
 from sapwood._rules.roles import TRACED_NAMES
-from sapwood._rules.scanning import category_of, scan
 from sapwood._rules.split import pin, pin_holds, pins_in_class
-from sapwood._rules.static_keys import snapshot, static_key
-from sapwood._rules.unfolding import check_size
+from sapwood._rules.static_keys import (
+    global_functions,
+    harmless_callables,
+    keys_by_id,
+    snapshot,
+    static_key,
+)
 
 
 def aux_repr(aux: Aux) -> str:

@@ -2,6 +2,10 @@
 
 A backend is told about a class through `declare`, and gets everything else that it needs from the
 layers above as an argument. The words used here are in the glossary of `docs/architecture.md`.
+
+A backend walks a tree by itself, which is what makes a plan fast. If that walk ever differed from
+JAX's, as it would for a program that makes `int` a node, values would change places unnoticed. So
+`checked_plan` holds each new plan against JAX's own flatten, once.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -9,8 +13,9 @@ from typing import Any, Final, NamedTuple, Protocol
 
 import numpy as np
 
+from sapwood import _compat
 from sapwood._rules.roles import Role
-from sapwood._rules.split import Meet
+from sapwood._rules.split import AdmitValue
 
 CHILD: Final = object()
 """This stands in `Aux.values` where the attribute is a child."""
@@ -65,10 +70,10 @@ class Aux(Protocol):
 class Hooks(NamedTuple):
     """What a flatten asks of the layers above, off its short path."""
 
-    meet: Meet
+    admit_value: AdmitValue
     """This is called as `split.decide` calls it."""
 
-    look_over: Callable[[Any], bool | None]
+    admit_instance: Callable[[Any], bool | None]
     """This is given the instance for which a new Aux is about to be made.
 
     True means that no more need be shown that split in this way. None means that the class's rules
@@ -181,3 +186,45 @@ class Backend(Protocol):
         or no payload. After an error it returns `_recover(error, args, kwargs)`, or raises the
         error if that is NotImplemented.
         """
+
+
+def agrees_with_jax(plan: Plan, tree: Any, jax_leaves: Sequence[Any]) -> bool:
+    ours = plan.leaves(tree)
+    if ours is None or len(ours) != len(jax_leaves):
+        return False
+    # Another library's node may make new leaves at each flatten. Only the others can be compared.
+    lasting = set(map(id, ours)).intersection(map(id, jax_leaves))
+    return all(
+        a is b or not (id(a) in lasting or id(b) in lasting)
+        for a, b in zip(ours, jax_leaves, strict=True)
+    )
+
+
+class _JaxPlan:
+    """Does a plan's work slowly, through JAX. It fills no buffers."""
+
+    key = 0
+
+    def __init__(self, treedef: Any) -> None:
+        self._treedef = treedef
+
+    def leaves(self, tree: Any, /) -> list[Any] | None:
+        leaves, treedef = _compat.flatten(tree)
+        return leaves if treedef == self._treedef else None
+
+    def gather(self, tree: Any, /) -> None:
+        return None
+
+    def rebuild(self, leaves: list[Any], /) -> Any:
+        return self._treedef.unflatten(leaves)
+
+
+def checked_plan(
+    core: Backend, tree: Any, buffers: Sequence[Buffer] = (), passed: Sequence[int] = ()
+) -> Plan:
+    """A plan that ignores the types of leaves. The tree must be known to have no cycle."""
+    leaves, treedef = _compat.flatten(tree)
+    plan = core.make_plan(tree, None, (), (), treedef, None)
+    if not agrees_with_jax(plan, tree, leaves):
+        return _JaxPlan(treedef)
+    return core.make_plan(tree, None, buffers, passed, treedef, None) if buffers or passed else plan

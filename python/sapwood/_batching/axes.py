@@ -20,9 +20,9 @@ from sapwood._batching import rows
 from sapwood._errors import LeafError, StructureError, brief, listing, type_name
 from sapwood._explain import entering
 from sapwood._explain.diff import leaves_by_name, structural_summary
-from sapwood._paths import ordering, patterns
+from sapwood._paths import patterns, rebuilding
 from sapwood._paths.cursor import Cursor, argument_cursors
-from sapwood._rules import classes, introspection, meanings, wording
+from sapwood._rules import classes, diagnosis, introspection, leaves
 from sapwood._rules.leaves import can_stack, is_array, jax_type
 from sapwood._steps import Step
 
@@ -42,9 +42,9 @@ def _stack_column(column: Sequence[Any], leaf: Cursor) -> Any:
                 f"Cannot stack {leaf.label}: it holds a {type_name(item)}, not a number or an "
                 "array. Make it static, or pass its class to register_model."
             )
-    if any(map(meanings.is_array_subclass, one_of_each)):
+    if any(map(leaves.is_array_subclass, one_of_each)):
         for index, item in enumerate(column):
-            meanings.require_bare(item, f"In tree {index}, {leaf.label}", "stack")
+            leaves.require_bare(item, f"In tree {index}, {leaf.label}", "stack")
     try:
         if any(isinstance(item, jax.Array) for item in one_of_each):
             return rows.join(column)
@@ -88,7 +88,7 @@ def stack(trees: Iterable[_Tree]) -> _Tree:
             )
         table.append(row)
     columns = list(map(_stack_column, zip(*table, strict=True), leaves))
-    stacked: _Tree = ordering.rebuilder(root, plan.rebuild)(columns)
+    stacked: _Tree = rebuilding.rebuilder(root, plan.rebuild)(columns)
     return stacked
 
 
@@ -105,12 +105,12 @@ def unstack(tree: _Tree) -> list[_Tree]:
     for leaf in leaves:
         if not getattr(leaf.value, "shape", ()):
             raise StructureError(
-                f"Cannot unstack {leaf.label}: {wording.show(leaf.value)} has no leading axis. "
+                f"Cannot unstack {leaf.label}: {diagnosis.show(leaf.value)} has no leading axis. "
                 "Broadcast it to the others' length first."
             )
         if not isinstance(leaf.value.shape[0], int):
             raise StructureError(
-                f"Cannot unstack {leaf.label}: {wording.show(leaf.value)} has a leading axis of "
+                f"Cannot unstack {leaf.label}: {diagnosis.show(leaf.value)} has a leading axis of "
                 "symbolic length, and a list cannot. Map over it with vmap or scan."
             )
         by_size.setdefault(leaf.value.shape[0], []).append(leaf)
@@ -125,7 +125,7 @@ def unstack(tree: _Tree) -> list[_Tree]:
         rows.split(leaf.value) if isinstance(leaf.value, jax.Array) else list(leaf.value.copy())
         for leaf in leaves
     ]
-    rebuild = ordering.rebuilder(root, _compat.structure(tree).unflatten)
+    rebuild = rebuilding.rebuilder(root, _compat.structure(tree).unflatten)
     return [rebuild(list(row)) for row in zip(*columns, strict=True)]
 
 
@@ -139,7 +139,7 @@ class _Axes:
     def mismatch(self, cursor: Cursor, spec: Any) -> StructureError:
         given = f"a {type_name(spec)}" + (f" of {len(spec)}" if isinstance(spec, Sequence) else "")
         if cursor.inner is None:
-            actual, fix = wording.show(cursor.value), "an int or None"
+            actual, fix = diagnosis.show(cursor.value), "an int or None"
             if classes.can_register(type(cursor.value)):
                 fix += f", or pass {type_name(cursor.value)} to register_model"
         else:
@@ -285,7 +285,9 @@ def vmap(
         entering.refuse_meanings(mapped_leaves)
         for leaf in mapped_leaves:
             if rows.is_byte_swapped(leaf.value):  # An older JAX would let it in, and misread it.
-                raise LeafError(f"Cannot map over {leaf.label}: {wording.leaf_problem(leaf.value)}")
+                raise LeafError(
+                    f"Cannot map over {leaf.label}: {diagnosis.leaf_problem(leaf.value)}"
+                )
         # The result's structure is known only once `fn` has run, which is when JAX reads this.
         late_out_axes: list[Any] = []
         lacking_an_axis: list[str] = []

@@ -22,8 +22,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from sapwood import _compat
-from sapwood._by_id import forget_with
 from sapwood._declare.codec import Piece
+from sapwood._tables import forget_with
 
 WIDEST = 32
 """The most inputs that one operation gets, and under a trace the most outputs."""

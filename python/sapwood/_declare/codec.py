@@ -26,10 +26,10 @@ import numpy as np
 
 from sapwood._backend import CHILD, Aux, core
 from sapwood._errors import FormatError, StaticValueError, StructureError, brief, listing, type_name
-from sapwood._locks import registry_lock
 from sapwood._rules import classes, dict_order, introspection, leaves, roles, static_keys
 from sapwood._steps import attribute, step_for_key
 from sapwood._stored import stable
+from sapwood._tables import registry_lock
 
 Entry = tuple[str, tuple[int, ...], bool] | None
 """A leaf's buffer, shape and weak type, or None if it stays a leaf. This form is stored."""
@@ -171,7 +171,7 @@ def dump(value: Any) -> Any:
             dump(value.value if isinstance(value, enum.Flag) else value.name),
         ]
     if isinstance(value, np.dtype) and value.kind in "biufcV" and not value.names:
-        return ["dtype", value.name]
+        return ["dtype", value.name if value.isnative else value.str]
     if (
         isinstance(value, np.number | np.bool_)
         and value.dtype.kind in "biufc"
@@ -261,7 +261,7 @@ class Decoder(NamedTuple):
             case ["enum", str(name), member]:
                 cls = self.named_class(name, is_enum)
                 return cls(self.value(member)) if issubclass(cls, enum.Flag) else cls[member]
-            case ["dtype", str(name)] if name.isidentifier():
+            case ["dtype", str(name)] if name.lstrip("<>").isidentifier():
                 return jax.numpy.dtype(name)
             case ["number", str(name), number] if (
                 name.isidentifier() and np.dtype(name).kind in "biufc"

@@ -13,15 +13,14 @@ import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar, dataclass_transform, overload
 
-from sapwood._arguments import as_names
 from sapwood._declare import hooks, methods, registry
 from sapwood._declare.hooks import WrappedMethod
 from sapwood._declare.model import mentioned_names
-from sapwood._errors import DeclarationError, OptionError, brief, nearest
-from sapwood._locks import see_through
+from sapwood._errors import DeclarationError, OptionError, as_names, brief, nearest
 from sapwood._rules import classes, constructors, introspection, roles
 from sapwood._rules.roles import DECLARATION, DataclassRules, Option, is_sapwood_dataclass
 from sapwood._stored import stable
+from sapwood._tables import see_through
 
 _Class = TypeVar("_Class", bound=type)
 _Value = TypeVar("_Value")

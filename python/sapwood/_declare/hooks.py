@@ -107,8 +107,8 @@ def _supply(obj: object, name: str, rules: ClassRules) -> Any:
     if id(obj) in running.under_construction:
         return _ABSENT
     field = rules.fields.get(name) if isinstance(rules, DataclassRules) else None
-    if name in rules.told.factories:
-        value = _made_by(rules.told.factories[name])
+    if name in rules.facts.factories:
+        value = _made_by(rules.facts.factories[name])
     elif name in rules.answered:
         if _is_own_code_running(obj, only_building=True):
             return _ABSENT
@@ -250,12 +250,12 @@ def install(cls: type) -> None:
 
     This reads no rules, since a class that cloudpickle is loading has no constructor yet.
     """
-    told = classes.told_of(cls)
-    named = {name for name, option in told.options.items() if option == "derived"}
-    named = (named | told.computed if EVERY_OTHER in named else named) - {EVERY_OTHER}
-    derived = named | told.computed | told.derived
-    _stand_in_for(cls, {*derived, *told.factories}, outranks_the_class=True)
-    transient = (name for name, option in told.options.items() if option == "transient")
+    facts = classes.facts_of(cls)
+    named = {name for name, option in facts.options.items() if option == "derived"}
+    named = (named | facts.computed if EVERY_OTHER in named else named) - {EVERY_OTHER}
+    derived = named | facts.computed | facts.derived
+    _stand_in_for(cls, {*derived, *facts.factories}, outranks_the_class=True)
+    transient = (name for name, option in facts.options.items() if option == "transient")
     _stand_in_for(cls, transient, outranks_the_class=False)
     if any(not name.startswith("_") for name in named):
         _install(_WatchAssignments, cls)

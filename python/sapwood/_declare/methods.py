@@ -22,7 +22,7 @@ from sapwood._backend import core
 from sapwood._declare.hooks import MissingAttributes, default_of, has_default
 from sapwood._errors import OptionError, StructureError, listing, nearest
 from sapwood._replay import recipes
-from sapwood._rules import classes, introspection, meanings
+from sapwood._rules import classes, introspection, leaves
 from sapwood._rules.leaves import host_array, is_array, is_numeric
 from sapwood._rules.roles import DataclassRules
 from sapwood._stored import stable
@@ -139,14 +139,14 @@ def from_tuple(cls: type, values: Iterable[Any]) -> Any:
 def _equal_arrays(first: Any, second: Any) -> bool:
     if not (is_numeric(first) and is_numeric(second)) or np.shape(first) != np.shape(second):
         return False
-    if not meanings.are_alike(first, second):
+    if not leaves.mean_the_same(first, second):
         return False
     if isinstance(first, _compat.Tracer) or isinstance(second, _compat.Tracer):
         return bool((first == second).all())  # Under `jit`, JAX explains why this has no answer.
     both_typed = hasattr(first, "dtype") and hasattr(second, "dtype")
     if both_typed and len({_canonical(first.dtype), _canonical(second.dtype)}) > 1:
         return False
-    mask = meanings.mask_of(first)
+    mask = leaves.mask_of(first)
     first, second = (host_array(x) if hasattr(x, "dtype") else x for x in (first, second))
     same = (first == second) | ((first != first) & (second != second))
     return bool(np.all(same if mask is None else same | mask))

@@ -15,11 +15,9 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, overload
 
-from sapwood._arguments import as_names
 from sapwood._declare import codec, registry
 from sapwood._declare.survey import Request, Survey
-from sapwood._errors import OptionError, brief, listing, nearest, warn
-from sapwood._locks import registry_lock, see_through
+from sapwood._errors import OptionError, as_names, brief, listing, nearest, warn
 from sapwood._rules import classes, constructors, introspection, split, static_keys
 from sapwood._rules.constructors import constructor_of
 from sapwood._rules.roles import (
@@ -32,6 +30,7 @@ from sapwood._rules.roles import (
     Option,
     is_sapwood_dataclass,
 )
+from sapwood._tables import registry_lock, see_through
 
 _Model = TypeVar("_Model")
 _Names = str | Iterable[str]
@@ -97,7 +96,7 @@ def _refuse_wide_names(
             cls.__name__
             for cls, registration in hit.items()
             if registration and registration.declared_by and cls not in named
-            if request.name not in classes.told_of(cls).options
+            if request.name not in classes.facts_of(cls).options
         ]
         calls = {registration and registration.declared_by for registration in hit.values()}
         if earlier and len(calls) > 1:

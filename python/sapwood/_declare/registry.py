@@ -25,20 +25,11 @@ from sapwood._backend import CHILD, AttributeOrder, Aux, Hooks, Layout, core
 from sapwood._declare import codec, hooks
 from sapwood._declare.survey import Survey
 from sapwood._errors import DeclarationError, listing, type_name
-from sapwood._locks import registry_lock, see_through
 from sapwood._replay import proof, recipes
 from sapwood._replay.running import is_empty
-from sapwood._rules import (
-    classes,
-    contents,
-    dict_order,
-    introspection,
-    leaves,
-    losses,
-    scanning,
-    split,
-)
+from sapwood._rules import classes, contents, diagnosis, dict_order, introspection, leaves, split
 from sapwood._rules.classes import Registration, registered
+from sapwood._rules.contents import Holds
 from sapwood._rules.dict_order import Orders, Reorder
 from sapwood._rules.roles import (
     TRACED_NAMES,
@@ -49,8 +40,8 @@ from sapwood._rules.roles import (
     is_sapwood_dataclass,
     keep_marker,
 )
-from sapwood._rules.scanning import Holds
 from sapwood._stored import stable
+from sapwood._tables import registry_lock, see_through
 
 _DictOrders = tuple[tuple[Any, Orders], ...]
 """Those attributes that hold a dict that is not sorted, each with the orders of its dicts."""
@@ -111,7 +102,7 @@ def register_surveyed(cls: type, survey: Survey) -> Registration | None:
 
 def admit_value(owner: Any, name: Any, value: Any) -> int:
     """Register the new classes in an attribute, check what is suspect, and give its `Holds`."""
-    holds = scanning.scan(value)
+    holds = contents.scan(value)
     if holds & Holds.UNREGISTERED:
         with registry_lock:
             survey = Survey()
@@ -119,13 +110,13 @@ def admit_value(owner: Any, name: Any, value: Any) -> int:
             survey.raise_refusal()
             survey.raise_failure()
             see_through(lambda: [register_surveyed(cls, survey) for cls in survey.attributes])
-        holds = scanning.scan(value)
+        holds = contents.scan(value)
     if holds & Holds.SUSPECT:
-        losses.look_at_value(owner, name, value)
+        diagnosis.look_at_value(owner, name, value)
     return holds
 
 
-def _look_over(obj: Any) -> bool | None:
+def _admit_instance(obj: Any) -> bool | None:
     """The backend's hook for new static values, which may make a constructor compute more."""
     codec.teach_flax()
     findings = classes.findings_of(type(obj))
@@ -135,13 +126,13 @@ def _look_over(obj: Any) -> bool | None:
         return None
     for name, value in classes.rules_of(type(obj)).kept(obj).items():
         if not leaves.is_plain_data(value):
-            losses.look_at_value(obj, name, value)
+            diagnosis.look_at_value(obj, name, value)
     return recipe.suits_any_settings
 
 
 def _declare_to_backend(cls: type) -> None:
     hooks.install(cls)
-    callbacks = Hooks(admit_value, _look_over, _keep_order)
+    callbacks = Hooks(admit_value, _admit_instance, _keep_order)
     # Each declaration gets a new cache, so that no thread can add a stale answer to it.
     core.declare(cls, registered[cls].slots, functools.partial(_find_order, {}), callbacks)
 
@@ -244,7 +235,7 @@ def with_orders(aux: Aux, orders: _DictOrders) -> Aux:
 
 def _keep_order(aux: Aux, children: tuple[Any, ...]) -> Aux:
     """The backend's hook. What `dynamic=` names is handed to JAX as it is."""
-    options = classes.rules_of(aux.layout.cls).told.options
+    options = classes.rules_of(aux.layout.cls).facts.options
     names = (n for n, value in zip(aux.layout.names, aux.values, strict=True) if value is CHILD)
     orders = tuple(
         (name, found)
@@ -305,13 +296,13 @@ def _carried_options(cls: type, held: Iterable[Any] = ()) -> dict[str, Any]:
     `held` has the values of the instance or the treedef. The result is a stored format. It concerns
     only this class, since loading one pickle must not change how others are split.
     """
-    told, registration = classes.told_of(cls), registered.get(cls)
-    factories = {name: _portable(factory) for name, factory in told.factories.items()}
+    facts, registration = classes.facts_of(cls), registered.get(cls)
+    factories = {name: _portable(factory) for name, factory in facts.factories.items()}
     entries = {
-        "options": told.options,
+        "options": facts.options,
         "opaque": sorted({*classes.opaque_names_in(cls), *_opaque_among(held)}),
         **classes.carried_findings(cls),
-        "caches": sorted(classes.findings_of(cls).caches & told.derived),
+        "caches": sorted(classes.findings_of(cls).caches & facts.derived),
         "replays": True,
         "factories": {name: factory for name, factory in factories.items() if factory},
         "named": classes.must_be_named(cls),
@@ -343,11 +334,11 @@ def _adopt(cls: type, pickled: Mapping[str, Any], is_named: bool = False) -> Non
         # Whatever the options are here, a stored instance that lacks these must not lose them.
         classes.adopt_findings(cls, pickled)
         if not registration.declared_by or _is_worker():
-            told = classes.told_of(cls)
+            facts = classes.facts_of(cls)
             registration.opaque_names.update(pickled.get("opaque", ()))
             registration.is_built_per_sample |= "built_per_sample" in pickled
             options, factories = (pickled.get(name, {}) for name in ("options", "factories"))
-            add_options(registration, options | told.options, factories | told.factories)
+            add_options(registration, options | facts.options, factories | facts.factories)
 
 
 class _Reduce(hooks.WrappedMethod):

@@ -21,11 +21,10 @@ from sapwood._rules import (
     adapters,
     classes,
     contents,
-    cycles,
     introspection,
     leaves,
+    limits,
     roles,
-    scanning,
     split,
     static_keys,
 )
@@ -226,12 +225,12 @@ class Survey:
         """The rules that the class will have. Whether the names are right is checked later."""
         cls = type(obj)
         if cls not in self._rules:
-            told = classes.told_of(cls)
+            facts = classes.facts_of(cls)
             options = {each.name: each.option for each in self.requests if each.concerns(cls)}
             options |= {EVERY_OTHER: "derived"} if self.derives_all else {}
-            factories = {**told.factories, **self.factories_for(cls)}
-            told = told._replace(options={**told.options, **options}, factories=factories)
-            self._rules[cls] = roles.make_rules(cls, told)
+            factories = {**facts.factories, **self.factories_for(cls)}
+            facts = facts._replace(options={**facts.options, **options}, factories=factories)
+            self._rules[cls] = roles.make_rules(cls, facts)
         return self._rules[cls]
 
     def _study(self, place: Place) -> ClassRules:
@@ -273,13 +272,13 @@ class Survey:
             try:
                 has_new_part = role in LOOKS_AT_VALUE and any(
                     map(self._would_take, contents.innermost_items(value))
-                    if scanning.scan(value) & scanning.Holds.UNREGISTERED
+                    if contents.scan(value) & contents.Holds.UNREGISTERED
                     else ()
                 )
                 if not has_new_part and not split.decide(role, value).is_traced:
                     self._try_static(obj, name, value, role)
-            except cycles.TooDeep:
-                self._fail(place, cycles.nesting_error(type(obj), name, value))
+            except contents.TooDeep:
+                self._fail(place, limits.nesting_error(type(obj), name, value))
             except StaticValueError as error:
                 self._fail(place, error)
 
@@ -302,7 +301,7 @@ class Survey:
         parts = (each for each in place.lineage() if each is not place)
         culprit = next((each for each in parts if type(each.value) in self.attributes), None)
         if culprit and culprit.is_scanned and type(culprit.value) not in classes.registered:
-            self._fail(culprit, cycles.cycle_error(loop[::-1]))
+            self._fail(culprit, limits.cycle_error(loop[::-1]))
 
     def _new_parts_above(self, place: Place) -> list[Place]:
         """The place, and those above it whose classes are also new and were also just met."""

@@ -25,7 +25,7 @@ from sapwood._dispatch.tracing import Chosen, Group, LeaveToJax, Watched
 from sapwood._errors import LeafError, SapwoodError
 from sapwood._explain import entering
 from sapwood._paths.cursor import argument_cursors
-from sapwood._rules import introspection, wording
+from sapwood._rules import diagnosis, introspection
 from sapwood._rules.leaves import WEAK_TYPES
 from sapwood._stored import stable
 
@@ -302,7 +302,7 @@ class Jitted(core.Caller, Generic[_Args, _Result]):  # type: ignore[misc,name-de
     def _leaf_problem(self, args: Any, kwargs: Any) -> str | None:
         for cursor in argument_cursors(self._fn, *self._chosen(args, kwargs).blanked(args, kwargs)):
             for leaf in cursor.leaves():
-                if problem := wording.leaf_problem(leaf.value, leaf.holder):
+                if problem := diagnosis.leaf_problem(leaf.value, leaf.holder):
                     name = tracing.name_in_messages(self._fn)
                     return f"Cannot pass {leaf.path} to {name}: {problem}"
         return None

@@ -20,7 +20,7 @@ from sapwood._declare.dataclass import dataclass, field
 from sapwood._errors import StructureError
 from sapwood._explain import entering
 from sapwood._paths.cursor import leaves_and_treedef
-from sapwood._rules import meanings
+from sapwood._rules import leaves
 from sapwood._rules.leaves import is_scalar, jax_type
 
 _Tree = TypeVar("_Tree")
@@ -86,7 +86,7 @@ class _Sorter:
 
     def entry(self, leaf: Any) -> Entry:
         is_number = is_scalar(leaf) or isinstance(leaf, jax.Array | np.ndarray)
-        aval = jax_type(leaf) if is_number and not meanings.would_lose(leaf) else None
+        aval = jax_type(leaf) if is_number and not leaves.would_lose_meaning(leaf) else None
         if aval is None or not (jnp.issubdtype(aval.dtype, jnp.number) or aval.dtype == bool):
             return None
         # One of JAX's literals keeps the dtype that it had before x64 was switched.

@@ -21,7 +21,7 @@ from sapwood._paths.cursor import Cursor
 from sapwood._replay import running
 from sapwood._replay.comparing import Comparison
 from sapwood._rules import classes, introspection, leaves
-from sapwood._rules.wording import show
+from sapwood._rules.diagnosis import show
 
 _MOST_TRIED = 40
 """Each try is a call of the user's function, which may be slow."""

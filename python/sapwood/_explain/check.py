@@ -22,11 +22,11 @@ from sapwood._errors import (
     type_name,
 )
 from sapwood._explain.calls import Calls
-from sapwood._paths import sharing
+from sapwood._paths import rebuilding
 from sapwood._paths.cursor import Cursor
 from sapwood._replay import proof, running
 from sapwood._replay.comparing import Comparison
-from sapwood._rules import closures, contents, introspection, leaves, losses, meanings, wording
+from sapwood._rules import contents, diagnosis, introspection, leaves, static_keys
 
 _BYPASS_INIT = "Rebuild with object.__new__, or leave the class to register_model."
 
@@ -42,7 +42,7 @@ def _is_mutable(value: object) -> bool:
     params = getattr(value, "__dataclass_params__", None)
     is_frozen = isinstance(value, tuple) or (params and params.frozen)
     has_attributes = not is_frozen and bool(introspection.stored_attributes(value))
-    return has_attributes or sharing.is_mutable_part(value)
+    return has_attributes or rebuilding.is_mutable_part(value)
 
 
 class _Inspection:
@@ -78,7 +78,9 @@ class _Inspection:
             return str(error) if isinstance(error, SapwoodError) else failure
         if is_leaf:
             self.note_ancestors(cursor)
-            return wording.leaf_problem(value, cursor.holder) or meanings.loss(value, "it", "JAX")
+            return diagnosis.leaf_problem(value, cursor.holder) or leaves.lost_meaning(
+                value, "it", "JAX"
+            )
         first = self.above_leaves.get(id(value))
         # A part that is inside itself is left to the walk, which names the cycle.
         if first and _is_mutable(value) and first not in cursor.lineage():
@@ -130,8 +132,10 @@ class _Inspection:
         traced = self.above_leaves | {id(leaf.value): leaf for leaf in arrays}
         for cursor, problems in self.places.items():
             if cursor.is_static or (isinstance(cursor.value, dict) and cursor not in self.closed):
-                keys = [key for key in losses.parts_used_as_keys(cursor.value) if id(key) in traced]
-                problems += (f"it {losses.keyed_by_part_message(key)}" for key in keys[:1])
+                keys = [
+                    key for key in diagnosis.parts_used_as_keys(cursor.value) if id(key) in traced
+                ]
+                problems += (f"it {diagnosis.keyed_by_part_message(key)}" for key in keys[:1])
             if cursor.is_static and (held := _traced_value_in(cursor, traced)):
                 problems.append(
                     f"it is static, but holds {held.label}, and would go on reading the original "
@@ -143,7 +147,7 @@ def _traced_value_in(static: Cursor, traced: dict[int, Cursor]) -> Cursor | None
     # Unrelated floats are often one object, so they count only within one instance.
     siblings = static.parent.children if static.parent and callable(static.value) else ()
     floats = {id(each.value): each for each in siblings if type(each.value) is float}
-    held = map(id, closures.reachable([static.value]))
+    held = map(id, static_keys.reachable([static.value]))
     return next(filter(None, (traced.get(n) or floats.get(n) for n in held)), None)
 
 
@@ -241,8 +245,8 @@ class _Trial:
                     yield f"{self.attributes([name])} is lost by a rebuild. Carry it in flatten."
             elif is_own and name in self.settings and not _is_alike(value, after[name], owners):
                 yield (
-                    f"{self.attributes([name])} is {wording.show(value)}, but "
-                    f"{wording.show(after[name])} after a rebuild. Carry it in flatten."
+                    f"{self.attributes([name])} is {diagnosis.show(value)}, but "
+                    f"{diagnosis.show(after[name])} after a rebuild. Carry it in flatten."
                 )
 
     def children_problems(self, rebuilt: Any) -> Iterator[str]:

@@ -15,9 +15,9 @@ from sapwood._errors import type_name
 from sapwood._paths.cursor import Cursor
 from sapwood._replay import evaluating, recipes
 from sapwood._rules import classes, contents, introspection, split
+from sapwood._rules.diagnosis import show
 from sapwood._rules.leaves import is_array, is_scalar, jax_type
 from sapwood._rules.roles import Role
-from sapwood._rules.wording import show
 from sapwood._stored import stable
 
 _MOST_ROWS = 60

@@ -15,8 +15,8 @@ from sapwood._backend import CHILD, core
 from sapwood._compat import equal_aux
 from sapwood._errors import brief, type_name
 from sapwood._paths.cursor import Cursor
-from sapwood._rules import leaves, meanings, static_keys
-from sapwood._rules.wording import show
+from sapwood._rules import leaves, static_keys
+from sapwood._rules.diagnosis import show
 from sapwood._stored import stable
 
 
@@ -43,7 +43,7 @@ def _sides(first: Any, second: Any) -> tuple[str, str]:
 
 
 def _meaning_sides(first: Any, second: Any) -> tuple[str, str]:
-    left, right = (m.words if (m := meanings.meaning_of(x)) else "none" for x in (first, second))
+    left, right = (m.words if (m := leaves.meaning_of(x)) else "none" for x in (first, second))
     return left, right if left != right else "another"
 
 
@@ -53,7 +53,7 @@ def _placement(leaf: Any) -> Any:
 
 
 def _leaf_differences(a: Cursor, b: Cursor) -> Iterator[Difference]:
-    if not meanings.are_alike(a.value, b.value):  # `jit` cannot tell, but the user must know.
+    if not leaves.mean_the_same(a.value, b.value):  # `jit` cannot tell, but the user must know.
         yield Difference(a.path, "unit or mask", *_meaning_sides(a.value, b.value))
         return
     left, right = leaves.jax_type(a.value), leaves.jax_type(b.value)

@@ -10,19 +10,19 @@ from typing import Any
 
 from sapwood._errors import listing, warn
 from sapwood._paths.cursor import Cursor
-from sapwood._rules import classes, contents, introspection, losses, meanings
+from sapwood._rules import classes, contents, diagnosis, introspection, leaves
 from sapwood._rules.roles import TRACED_NAMES
 
 _ABSENT = object()
 
 
-def refuse_meanings(leaves: Iterable[Cursor]) -> None:
-    for leaf in leaves:
-        if meanings.would_lose(leaf.value):
+def refuse_meanings(cursors: Iterable[Cursor]) -> None:
+    for leaf in cursors:
+        if leaves.would_lose_meaning(leaf.value):
             members = (each for each in leaf.lineage() if each.parent and each.parent.is_registered)
             member = next(members, None)
-            if not (member and losses.may_lose_meaning(member.holder, member.step.name)):
-                meanings.require_bare(leaf.value, leaf.label, "JAX")
+            if not (member and diagnosis.may_lose_meaning(member.holder, member.step.name)):
+                leaves.require_bare(leaf.value, leaf.label, "JAX")
 
 
 def _entries(value: Any) -> dict[Any, Any]:

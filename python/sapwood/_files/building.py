@@ -19,9 +19,9 @@ from sapwood._files.disk import Array
 from sapwood._files.numbers import NumberType
 from sapwood._files.source import Row, Source
 from sapwood._replay import recipes
-from sapwood._rules import classes, introspection, leaves, split, static_keys, unfolding
+from sapwood._rules import classes, introspection, leaves, limits, split, static_keys
+from sapwood._rules.diagnosis import show
 from sapwood._rules.roles import TRACED_NAMES
-from sapwood._rules.wording import show
 
 _CONTAINERS: dict[str, Any] = {
     each.__name__: each for each in (tuple, list, dict, collections.OrderedDict)
@@ -58,8 +58,8 @@ class Builder:
             if value is _NOTHING:
                 raise FormatError(f"{place} refers to {row}, which contains it.")
             self._size, self._repeated = self._size + size, self._repeated + size
-            if self._repeated > unfolding.MOST_REPEATED:
-                raise unfolding.too_large(str(row))
+            if self._repeated > limits.MOST_REPEATED:
+                raise limits.too_large(str(row))
             return value
         self._made[key], before = (row, _NOTHING, 0), self._size
         if row.given is None and (row.is_static or row.form in ("none", None)):

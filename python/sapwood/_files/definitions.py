@@ -32,6 +32,7 @@ from sapwood._errors import FormatError, brief
 from sapwood._files import numbers
 from sapwood._rules import classes, introspection
 from sapwood._rules.constructors import constructor_of
+from sapwood._tables import registry_lock
 
 PARTIALS: Final[dict[str, Any]] = {"Partial": jax.tree_util.Partial, "partial": functools.partial}
 
@@ -167,7 +168,7 @@ class Definitions:
         return registry.load_aux(cls, orders, keys, statics)
 
     def adopt_learnt(self) -> None:
-        with classes.lock:
+        with registry_lock:
             for cls, findings in self.learnt:
                 classes.adopt_findings(cls, findings)
 

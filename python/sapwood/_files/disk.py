@@ -25,7 +25,7 @@ from numpy.lib import format as npy
 
 from sapwood._declare import codec
 from sapwood._errors import FormatError, brief, first_line
-from sapwood._rules import cycles
+from sapwood._rules import contents
 from sapwood._steps import Step
 
 if sys.platform != "win32":
@@ -52,7 +52,7 @@ _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_hea
 
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 _NESTED = {dict, list}
-_LEVELS = {"model": 2 * cycles.MAX_DEPTH, "types": 3}
+_LEVELS = {"model": 2 * contents.MAX_DEPTH, "types": 3}
 """This many levels of each half are opened onto lines of their own."""
 
 
@@ -213,7 +213,7 @@ def _parse(data: bytes, language: str) -> Any:
         ) from None
     except RecursionError:
         raise FormatError(
-            f"It is nested more than {cycles.MAX_DEPTH} levels deep. Restore it from a copy."
+            f"It is nested more than {contents.MAX_DEPTH} levels deep. Restore it from a copy."
         ) from None
     except ValueError as error:
         raise FormatError(

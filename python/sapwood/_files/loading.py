@@ -34,20 +34,13 @@ from sapwood._files.disk import Array
 from sapwood._files.numbers import NumberType
 from sapwood._files.saving import Writer
 from sapwood._files.source import Path, Row, Rule, Source, is_comment, read_renaming
-from sapwood._paths import elements, patterns, sharing
-from sapwood._paths.changes import Changes
+from sapwood._paths import elements, patterns, rebuilding
 from sapwood._paths.cursor import Cursor
+from sapwood._paths.rebuilding import Changes
 from sapwood._replay import recipes
-from sapwood._rules import (
-    classes,
-    contents,
-    introspection,
-    leaves,
-    meanings,
-    static_keys,
-)
+from sapwood._rules import classes, contents, introspection, leaves, static_keys
+from sapwood._rules.diagnosis import show
 from sapwood._rules.roles import Role, is_keep_marker
-from sapwood._rules.wording import show
 from sapwood._steps import Name
 
 _Tree = TypeVar("_Tree")
@@ -212,7 +205,7 @@ class _Filler(Changes):
                 f"JAX sees the {type_name(like)} given as like= as one leaf. Pass it to "
                 "register_model."
             )
-        super().__init__(sharing.repeats_in(self.root))
+        super().__init__(rebuilding.repeats_in(self.root))
         self._pieces: dict[Cursor, list[_Piece]] = collections.defaultdict(list)
         self._numbers: dict[Cursor, Any] = {}  # These are the leaves that the pieces make.
         self._gaps: dict[Cursor, list[str]] = {}  # No piece gives these numbers of a leaf.
@@ -258,7 +251,7 @@ class _Filler(Changes):
             return
         wanted = _number_type(cursor)
         if wanted and _takes_the_leafs_type(cursor, row, wanted):
-            meanings.require_bare(cursor.value, f"like='s {cursor.label}", "load")
+            leaves.require_bare(cursor.value, f"like='s {cursor.label}", "load")
             self._pieces[cursor] += self._pieces_of(cursor, wanted, row, ())
         elif not self._goes_by_name(cursor, row):
             self._put_whole(cursor, place, row)

@@ -21,8 +21,8 @@ from sapwood._errors import FormatError, StructureError, brief
 from sapwood._files import disk
 from sapwood._files.disk import Array
 from sapwood._paths import elements
-from sapwood._rules import leaves, meanings
-from sapwood._rules.wording import show
+from sapwood._rules import leaves
+from sapwood._rules.diagnosis import show
 
 DType = np.dtype[Any]
 
@@ -229,7 +229,7 @@ def on_host(leaf: Any) -> Array:
 
 def has_rows(given: Any) -> bool:
     """Whether this is an array that may stand for a list."""
-    return leaves.is_array(given) and given.ndim > 0 and not meanings.would_lose(given)
+    return leaves.is_array(given) and given.ndim > 0 and not leaves.would_lose_meaning(given)
 
 
 def bits_dtype(dtype: DType) -> DType:
@@ -342,8 +342,8 @@ def to_host(given: Any, wanted: NumberType, place: object) -> Any:
         return _number(given, int, place)
     if not leaves.is_array(given) and not (isinstance(given, np.generic) and type_of(given)):
         return _from_json(given, wanted.dtype, wanted.shape, place)
-    if meanings.would_lose(given) or not type_of(given):
-        problem = meanings.loss(given, str(place), "the leaf") or f"{place} is {show(given)}."
+    if leaves.would_lose_meaning(given) or not type_of(given):
+        problem = leaves.lost_meaning(given, str(place), "the leaf") or f"{place} is {show(given)}."
         raise StructureError(f"{problem} Give it bare, concrete numbers.")
     array = on_host(given)
     if array.shape != wanted.shape:
@@ -410,7 +410,7 @@ def _numbers(items: list[Any], dtype: DType, shape: tuple[int, ...], place: obje
 def _number(given: Any, wanted: Any, place: object) -> Any:
     """One Python number, or one long double."""
     item, found = given, type_of(given) if getattr(given, "shape", None) == () else None
-    if found and category(found.dtype) and not meanings.would_lose(item):
+    if found and category(found.dtype) and not leaves.would_lose_meaning(item):
         item = on_host(item).item()
     try:
         if isinstance(item, str):

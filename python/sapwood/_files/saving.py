@@ -33,18 +33,9 @@ from sapwood._errors import (
 from sapwood._files import definitions, disk, numbers, source
 from sapwood._files.disk import Array
 from sapwood._paths.cursor import Cursor
-from sapwood._rules import (
-    classes,
-    contents,
-    cycles,
-    introspection,
-    leaves,
-    meanings,
-    split,
-    unfolding,
-)
+from sapwood._rules import classes, contents, introspection, leaves, limits, split
+from sapwood._rules.diagnosis import show
 from sapwood._rules.roles import TRACED_NAMES, Role
-from sapwood._rules.wording import show
 from sapwood._steps import Step
 
 _LARGEST_REPEATED = 100
@@ -130,14 +121,14 @@ class Writer:
         # Each has the path and the form for a later use, and the value, whose id must stay taken.
         self._shared: dict[int, tuple[str, Any, Any]] = {}
         self._open: dict[int, _Place] = {}
-        self._repeats = unfolding.Repeats()  # A shared tuple is written at each of its places.
+        self._repeats = limits.RepeatCounter()  # A shared tuple is written at each of its places.
         self._has_references = False
         self._padding = 0
 
     def document(self) -> dict[str, Any]:
         model, form = self._write(self._root, _Place())
         if self._has_references:
-            unfolding.check_size(self._root)
+            limits.check_tree(self._root)
         document = {"sapwood": disk.VERSION, "model": model, "form": form, "types": self._types}
         return document if self._arrays is None else document | {"arrays": list(self._arrays)}
 
@@ -159,7 +150,7 @@ class Writer:
                 "itself. Remove the reference that leads back, or name it in transient=."
             )
         if isinstance(value, tuple) and self._repeats.are_many(value, len(value)):
-            unfolding.check_size(self._root)
+            limits.check_tree(self._root)
         self._open[id(value)] = place
         try:
             written, form = self._write_new(value, place)
@@ -177,8 +168,8 @@ class Writer:
         may_be_number = cls not in classes.registered and cls is not jax.ShapeDtypeStruct
         if may_be_number and (leaves.is_array(value) or numbers.type_of(value)):
             return self._numbers(value, place)
-        if place.depth >= cycles.MAX_DEPTH:
-            raise cycles.too_deep(f"Cannot save the model: {place.path[:40]}...")
+        if place.depth >= contents.MAX_DEPTH:
+            raise limits.too_deep(f"Cannot save the model: {place.path[:40]}...")
         if cls in (tuple, list):
             pairs = [self._write(v, place.below(_steps.step(n))) for n, v in enumerate(value)]
             return [written for written, _ in pairs], [cls.__name__, *(form for _, form in pairs)]
@@ -318,9 +309,9 @@ def _array_problem(value: Any, number_type: numbers.NumberType | None) -> str | 
     if isinstance(value, _compat.REF_TYPES):
         return "it is an array reference. Store its value, ref[...]."
     is_plain = type(value) is np.memmap or numbers.is_literal(value)
-    if meanings.is_array_subclass(value) and not is_plain:
+    if leaves.is_array_subclass(value) and not is_plain:
         plain = f"it is a {type_name(value)}, which a file cannot keep. Store np.asarray(array)."
-        return meanings.loss(value, "it", "a file") or plain
+        return leaves.lost_meaning(value, "it", "a file") or plain
     if number_type is None:
         return (
             f"its dtype is {value.dtype}, which has no portable form. Convert it, or store a tuple "

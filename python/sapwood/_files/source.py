@@ -27,8 +27,8 @@ from sapwood._files.definitions import PARTIALS
 from sapwood._paths import patterns
 from sapwood._paths.cursor import Cursor
 from sapwood._paths.patterns import ANY_STEP, ANY_STEPS, Selector
-from sapwood._rules import cycles
-from sapwood._rules.wording import show
+from sapwood._rules import contents, limits
+from sapwood._rules.diagnosis import show
 from sapwood._steps import Name
 
 Path = tuple[Name, ...]
@@ -148,8 +148,8 @@ class Source:
             members, expected = _items(row, forms), len(forms)
         else:
             return None
-        if members and len(row.path) >= cycles.MAX_DEPTH:
-            raise cycles.too_deep(f"{str(row)[:40]}...")
+        if members and len(row.path) >= contents.MAX_DEPTH:
+            raise limits.too_deep(f"{str(row)[:40]}...")
         is_alias = self._first_rows.setdefault(id(given), row).path != row.path
         self.count_unwritten(
             max(expected, len(given)) if is_alias else max(expected - len(given), 0)
@@ -180,7 +180,7 @@ class Source:
         path = (*holder.path, _steps.step(key).name)
         if isinstance(key, str) and not key.isidentifier() and key not in self._literal_keys:
             selectors = _parsed_path(key)
-            if selectors and len(holder.path) + len(selectors) <= cycles.MAX_DEPTH:
+            if selectors and len(holder.path) + len(selectors) <= contents.MAX_DEPTH:
                 path = (*holder.path, *(selector.names[0] for selector in selectors))
         row = Row(path, path[-1], item, is_static=holder.is_static)
         while len(path := path[:-1]) > len(holder.path):

@@ -15,12 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from sapwood import _compat
-from sapwood._arguments import as_names
 from sapwood._errors import (
     LeafError,
     OptionError,
     PathError,
     StructureError,
+    as_names,
     brief,
     type_name,
     warn,
@@ -29,12 +29,12 @@ from sapwood._many.kinds import Columns
 from sapwood._many.programs import source_of
 from sapwood._many.recording import Recorder
 from sapwood._many.results import Results, with_type
-from sapwood._paths import ordering, patterns
-from sapwood._paths.changes import Changes
+from sapwood._paths import patterns, rebuilding
 from sapwood._paths.cursor import Cursor
-from sapwood._rules import classes, contents, introspection, meanings, split, static_keys
+from sapwood._paths.rebuilding import Changes
+from sapwood._rules import classes, contents, introspection, leaves, split, static_keys
+from sapwood._rules.diagnosis import leaf_problem, show
 from sapwood._rules.leaves import can_stack, is_scalar, jax_type
-from sapwood._rules.wording import leaf_problem, show
 
 _Part = TypeVar("_Part")
 
@@ -203,7 +203,7 @@ def _run_alike(
         results.add(members[0], fn(first))
         return
     treedef = _compat.structure(first)
-    rebuild = ordering.rebuilder(Cursor(first), treedef.unflatten)
+    rebuild = rebuilding.rebuilder(Cursor(first), treedef.unflatten)
 
     def for_row(values: list[Any]) -> list[Any]:
         part = rebuild(values[: treedef.num_leaves])
@@ -225,7 +225,7 @@ def _leaf_key(leaf: Any, part: Any) -> Hashable:
     if isinstance(leaf, jax.Array):
         return jax.typeof(leaf), source_of(leaf)
     if can_stack(leaf):
-        leaf_type = None if meanings.is_array_subclass(leaf) else jax_type(leaf)
+        leaf_type = None if leaves.is_array_subclass(leaf) else jax_type(leaf)
         return leaf_type if leaf_type and not _would_wrap(leaf, leaf_type.dtype) else id(leaf)
     if classes.can_register(type(leaf)):
         place = next(each for each in Cursor(part).leaves() if each.value is leaf)

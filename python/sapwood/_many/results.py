@@ -17,9 +17,9 @@ from sapwood import _compat
 from sapwood._batching import rows
 from sapwood._errors import LeafError, StructureError, type_name
 from sapwood._explain.diff import leaves_by_name, structural_summary
-from sapwood._paths import ordering
+from sapwood._paths import rebuilding
 from sapwood._paths.cursor import Cursor
-from sapwood._rules import meanings
+from sapwood._rules import leaves
 from sapwood._rules.leaves import WEAK_TYPES, can_stack
 
 
@@ -83,8 +83,8 @@ class Stack(_Collector):
 
     def check(self, member: int, leaf: Any) -> None:
         super().check(member, leaf)
-        if meanings.is_array_subclass(leaf):
-            meanings.require_bare(leaf, f"The result for part {member}{self.where}", "map_parts")
+        if leaves.is_array_subclass(leaf):
+            leaves.require_bare(leaf, f"The result for part {member}{self.where}", "map_parts")
 
     def type_on_device(self, leaf: Any) -> Any:
         """The type in which JAX is to combine the leaf, or None if that is done on the host."""
@@ -120,12 +120,12 @@ class Total(_Collector):
         super().check(member, leaf)
         if isinstance(leaf, jax.Array):
             self._has_jax_array = True
-        elif self._subclass is None and meanings.is_array_subclass(leaf):
+        elif self._subclass is None and leaves.is_array_subclass(leaf):
             self._subclass = member, leaf
         if self._subclass and self._has_jax_array:
             holder, array = self._subclass
             where = f"The result for part {holder}{self.where}"
-            meanings.require_bare(array, where, "a sum with JAX arrays")
+            leaves.require_bare(array, where, "a sum with JAX arrays")
             self._subclass = None
 
     def shapes_agree(self, one: Any, other: Any) -> bool:
@@ -188,7 +188,7 @@ class Results:
             _refuse_leaf(member, result)
         if self._treedef is None:
             root, cls = Cursor(result), Total if self.is_sum else Stack
-            self._treedef, self._rebuild = treedef, ordering.rebuilder(root, treedef.unflatten)
+            self._treedef, self._rebuild = treedef, rebuilding.rebuilder(root, treedef.unflatten)
             self.collectors = [cls(leaf.path, self.part_names) for leaf in root.leaves()]
         elif treedef != self._treedef:
             leaves = self._leaves_by_name(member, result)

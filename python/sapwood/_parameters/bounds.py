@@ -9,19 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from sapwood._arguments import by_pattern
-from sapwood._errors import OptionError, SapwoodError, brief
+from sapwood._errors import OptionError, SapwoodError, brief, by_pattern
 from sapwood._parameters.choices import Choices
 from sapwood._parameters.numbering import Array, Mask
 from sapwood._parameters.spreading import spread
-from sapwood._rules import meanings
+from sapwood._rules import leaves
 from sapwood._rules.leaves import epsilon
 
 UNBOUNDED = np.array([-np.inf, np.inf])
 
 
 def _side(given: Any, infinity: float, pattern: object) -> Array:
-    meanings.require_bare(given, f"A bound for {pattern!r}", "a vector")
+    leaves.require_bare(given, f"A bound for {pattern!r}", "a vector")
     side = np.asarray(given)
     if side.dtype.kind == "O":
         side = np.where(np.equal(side, np.array(None)), infinity, side)

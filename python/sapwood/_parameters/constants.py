@@ -11,9 +11,9 @@ from sapwood import _compat
 from sapwood._errors import LeafError, OptionError, listing, type_name
 from sapwood._paths.cursor import Cursor
 from sapwood._replay import recipes
-from sapwood._rules import classes, contents, introspection, leaves, scanning, split
+from sapwood._rules import classes, contents, introspection, leaves, split
+from sapwood._rules.contents import Holds
 from sapwood._rules.roles import SPLIT_BY_VALUE
-from sapwood._rules.scanning import Holds
 
 _SIGNS_OF_A_MODEL = ("parameters", "param_names", "get_params")
 
@@ -37,7 +37,7 @@ def _hides_parameters(value: Any, owner: type) -> bool:
             is_closed and not introspection.is_library_class(cls) and not isinstance(value, type)
         )
         items = introspection.stored_attributes(value).values() if is_users else ()
-    return bool(scanning.scan(tuple(items)) & (Holds.TRACED | Holds.UNREGISTERED))
+    return bool(contents.scan(tuple(items)) & (Holds.TRACED | Holds.UNREGISTERED))
 
 
 def table_error(tables: list[Cursor], free: Iterable[object]) -> OptionError:
@@ -105,7 +105,7 @@ def _is_object(item: Any) -> bool:
 def left_out(root: Cursor) -> str:
     """Lines for a report, on the ints and the objects that are no part of the fit."""
     statics = [each for owner in _parts(root) for each in _by_value(owner)]
-    ints = [each for each in statics if scanning.scan(each.value) == Holds.INT]
+    ints = [each for each in statics if contents.scan(each.value) == Holds.INT]
     held = [each for each in statics if any(map(_is_object, contents.innermost_items(each.value)))]
     # A thousand parts may have one setting, so the first of each name is listed before the rest.
     firsts: dict[Any, Cursor] = {}

@@ -18,10 +18,10 @@ from sapwood._parameters import labels
 from sapwood._parameters.bounds import Bounds
 from sapwood._parameters.choices import Choices
 from sapwood._parameters.numbering import Array, Indices, LeafType, numbers_of
-from sapwood._paths import ordering
+from sapwood._paths import rebuilding
 from sapwood._paths.cursor import Cursor
 from sapwood._replay import recipes
-from sapwood._rules import classes, meanings
+from sapwood._rules import classes, leaves
 from sapwood._rules.leaves import epsilon
 
 PERCENTILES = (16, 84)
@@ -38,7 +38,7 @@ class Leaf(NamedTuple):
 
     @classmethod
     def at(cls, cursor: Cursor, leaf: LeafType) -> "Leaf":
-        meaning = meanings.meaning_of(cursor.value)
+        meaning = leaves.meaning_of(cursor.value)
         remark = f"has {meaning.words}" if meaning else ""
         return cls(cursor.path, leaf.real_shape, leaf.is_complex, remark)
 
@@ -57,7 +57,7 @@ class Derived:
         numbering = choices.numbering
         self._owner, self._names = owner, names
         self._indices = [numbering.index_of[leaf] for leaf in owner.leaves()]
-        self._rebuild = ordering.rebuilder(owner, _compat.structure(owner.value).unflatten)
+        self._rebuild = rebuilding.rebuilder(owner, _compat.structure(owner.value).unflatten)
         entries = np.unique(choices.entry_of[numbers_of([numbering.at(owner)])])
         self.entries: Indices = entries[entries >= 0]
         typed = list(self._typed_leaves(self._values(best)))

@@ -22,17 +22,17 @@ from sapwood._parameters.choices import Choices
 from sapwood._parameters.numbering import Array, LeafType, Numbers
 from sapwood._parameters.scattering import Scatterer
 from sapwood._paths.cursor import Cursor
-from sapwood._paths.ordering import Rebuild
-from sapwood._rules import meanings
+from sapwood._paths.rebuilding import Rebuild
+from sapwood._rules import leaves
+from sapwood._rules.diagnosis import show
 from sapwood._rules.leaves import epsilon, is_array, is_numeric
-from sapwood._rules.wording import show
 from sapwood._steps import Step
 
 
 def _fitted(value: Any, follower: Cursor, numbers: Numbers, xp: Any) -> Any:
     """What a function gave for one leaf, as a flat array of real numbers."""
-    if meanings.is_array_subclass(value):
-        meanings.require_bare(value, f"The value computed for {follower.label}", "a vector")
+    if leaves.is_array_subclass(value):
+        leaves.require_bare(value, f"The value computed for {follower.label}", "a vector")
     array = xp.asarray(value) if is_numeric(value) or isinstance(value, tuple | list) else None
     if array is None or array.dtype.kind in ("OSU" if numbers.is_complex else "OSUc"):
         raise LeafError(

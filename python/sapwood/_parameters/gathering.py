@@ -20,7 +20,7 @@ from sapwood._explain.diff import leaves_by_name, structural_summary
 from sapwood._parameters import vetting
 from sapwood._parameters.numbering import Indices, LeafType, Mask, Numbering, require_not_donated
 from sapwood._paths.cursor import Cursor
-from sapwood._rules.wording import show
+from sapwood._rules.diagnosis import show
 
 _FLOAT64 = np.dtype(np.float64)
 _EXACT_IN_FLOAT64 = "dfebhi"  # These are NumPy's codes for the floats, and for ints up to 32 bits.

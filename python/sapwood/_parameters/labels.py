@@ -17,7 +17,7 @@ from sapwood._batching import rows
 from sapwood._errors import LeafError, PathError, StructureError, listing, nearest, type_name
 from sapwood._parameters.choices import Choices
 from sapwood._parameters.numbering import would_round
-from sapwood._rules import meanings
+from sapwood._rules import leaves
 
 _MOST_NAMES_COMPARED = 2000
 
@@ -100,7 +100,7 @@ class Labels:
             return self._joined([column(labels[place]) for place in order])
         if isinstance(given, _compat.REF_TYPES):
             return given[...]
-        meanings.require_bare(given, "The vector", method)
+        leaves.require_bare(given, "The vector", method)
         return np.asarray(given)
 
     def _joined(self, columns: list[Any]) -> Any:
@@ -108,7 +108,7 @@ class Labels:
         shapes = [np.shape(column) for column in columns]
         shape = max(shapes, key=len, default=())
         for name, column, own in zip(self.names, columns, shapes, strict=True):
-            meanings.require_bare(column, name, "a vector")
+            leaves.require_bare(column, name, "a vector")
             if own not in (shape, ()):
                 raise StructureError(
                     f"{name} has the shape {own}, but {self.names[shapes.index(shape)]} has "

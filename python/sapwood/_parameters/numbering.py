@@ -17,7 +17,7 @@ import numpy as np
 from sapwood import _compat
 from sapwood._batching import rows
 from sapwood._errors import LeafError, PathError, listing
-from sapwood._paths import elements, patterns, sharing
+from sapwood._paths import elements, patterns, rebuilding
 from sapwood._paths.cursor import Cursor
 from sapwood._rules.leaves import WEAK_TYPES, is_host_scalar
 
@@ -160,8 +160,8 @@ class Numbering:
 
     def __init__(self, model: Any, shared: bool | None) -> None:
         self.root = Cursor(model)
-        self.repeats = sharing.repeats_in(self.root, sharing.what_is_joined(shared))
-        self.cursors = sharing.distinct_leaves(self.root, self.repeats)
+        self.repeats = rebuilding.repeats_in(self.root, rebuilding.what_is_joined(shared))
+        self.cursors = rebuilding.distinct_leaves(self.root, self.repeats)
         self.leaves = [LeafType.of(cursor.value) for cursor in self.cursors]
         for index, leaf in enumerate(self.leaves):
             if leaf and leaf.shape and has_symbolic_shape(leaf):

@@ -13,8 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from sapwood import _compat
-from sapwood._arguments import as_names, as_sharing, by_pattern
-from sapwood._errors import LeafError, OptionError, StructureError, type_name, warn
+from sapwood._errors import (
+    LeafError,
+    OptionError,
+    StructureError,
+    as_names,
+    as_sharing,
+    by_pattern,
+    type_name,
+    warn,
+)
 from sapwood._parameters import constants, estimates, labels, spreading, starts, vetting
 from sapwood._parameters.bounds import UNBOUNDED, Bounds, as_pairs
 from sapwood._parameters.choices import Choices, Request
@@ -24,7 +32,7 @@ from sapwood._parameters.numbering import Array
 from sapwood._parameters.report import Report, report_of
 from sapwood._parameters.scattering import Scatterer
 from sapwood._parameters.transform import Transform
-from sapwood._paths import ordering, sharing
+from sapwood._paths import rebuilding
 from sapwood._paths.cursor import Cursor
 from sapwood._replay import recipes
 from sapwood._rules import classes, contents
@@ -99,7 +107,7 @@ class Parameters(Generic[_Model]):
         self._labels = labels.Labels(choices)
         self._gatherer, self._scatterer = Gatherer(numbering, choices.is_free), Scatterer(choices)
         self._plan = self._gatherer.plan
-        self._rebuild = ordering.rebuilder(numbering.root, self._plan.rebuild, numbering.repeats)
+        self._rebuild = rebuilding.rebuilder(numbering.root, self._plan.rebuild, numbering.repeats)
         self._formulas = None
         if choices.computed:
             self._formulas = Formulas(choices, self._scatterer, self._rebuild)
@@ -331,9 +339,9 @@ class _Unconstrained(Parameters[_Model]):
 
 def _snapshot(root: Cursor, shared: bool | None) -> Any:
     """A copy that later edits cannot reach."""
-    repeats = sharing.repeats_in(root, sharing.what_is_joined(shared))
-    leaves = [unshared(cursor.value) for cursor in sharing.distinct_leaves(root, repeats)]
-    return ordering.rebuilder(root, _compat.structure(root.value).unflatten, repeats)(leaves)
+    repeats = rebuilding.repeats_in(root, rebuilding.what_is_joined(shared))
+    leaves = [unshared(cursor.value) for cursor in rebuilding.distinct_leaves(root, repeats)]
+    return rebuilding.rebuilder(root, _compat.structure(root.value).unflatten, repeats)(leaves)
 
 
 @stable("parameters")

@@ -17,7 +17,7 @@ from sapwood._batching import rows
 from sapwood._batching.rows import block_from, compact, cutter_of_blocks
 from sapwood._parameters.choices import Choices
 from sapwood._parameters.numbering import Indices, LeafType, can_be_donated, require_not_donated
-from sapwood._rules import meanings
+from sapwood._rules import leaves
 from sapwood._rules.leaves import can_stack
 
 _LARGEST_COPIED = 1024  # A leaf with more elements than this is not worth copying.
@@ -188,7 +188,7 @@ def _protected(value: Any) -> Any:
 def _broadcast(value: Any, batch: tuple[int, ...]) -> Any:
     if isinstance(value, jax.Array):
         return jnp.broadcast_to(value, batch + value.shape)
-    if meanings.meaning_of(value):  # Indexing keeps a unit or a mask, and broadcasting does not.
+    if leaves.meaning_of(value):  # Indexing keeps a unit or a mask, and broadcasting does not.
         return value[np.newaxis][np.zeros(batch, int)]
     if can_stack(value):
         is_known = all(isinstance(size, int) for size in batch)

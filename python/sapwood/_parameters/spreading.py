@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from sapwood._arguments import by_pattern
-from sapwood._errors import PathError, StructureError, brief, warn
+from sapwood._errors import PathError, StructureError, brief, by_pattern, warn
 from sapwood._parameters.choices import Choices, is_outright
 from sapwood._parameters.numbering import Array, Indices, Mask, Match, numbers_of
 

@@ -10,14 +10,14 @@ from typing import Any
 
 from sapwood._errors import PathError
 from sapwood._parameters.choices import Request, is_outright
-from sapwood._paths import patterns, sharing
-from sapwood._paths.changes import Changes
+from sapwood._paths import patterns, rebuilding
 from sapwood._paths.cursor import Cursor
+from sapwood._paths.rebuilding import Changes
 from sapwood._replay import running
-from sapwood._rules import classes, contents, leaves, scanning, split
+from sapwood._rules import classes, contents, leaves, split
 from sapwood._rules.constructors import constructor_of
+from sapwood._rules.contents import Holds
 from sapwood._rules.roles import SPLIT_BY_VALUE
-from sapwood._rules.scanning import Holds
 
 
 def _attributes(root: Cursor) -> list[Cursor]:
@@ -25,7 +25,7 @@ def _attributes(root: Cursor) -> list[Cursor]:
 
 
 def _is_int_start(cursor: Cursor) -> bool:
-    if not cursor.is_static or scanning.scan(cursor.value) != Holds.INT:
+    if not cursor.is_static or contents.scan(cursor.value) != Holds.INT:
         return False
     owner, name = cursor.holder, cursor.step.name
     return classes.rules_for(owner).role_of(name) in SPLIT_BY_VALUE and name not in split.pins_of(
@@ -67,7 +67,7 @@ def _promoted(root: Cursor, is_chosen: Callable[[Cursor], bool], shared: bool | 
     chosen = {(id(each.holder), each.step.name) for each in ints if is_chosen(each)}
     if not chosen:
         return root.value
-    edit = Changes(sharing.repeats_in(root, sharing.what_is_joined(shared)))
+    edit = Changes(rebuilding.repeats_in(root, rebuilding.what_is_joined(shared)))
     for cursor in ints:
         if (id(cursor.holder), cursor.step.name) in chosen:
             edit.replace(

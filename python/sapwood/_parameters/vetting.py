@@ -18,11 +18,11 @@ from sapwood._parameters.numbering import (
     numbers_of,
     would_round,
 )
-from sapwood._paths import sharing
+from sapwood._paths import rebuilding
 from sapwood._paths.cursor import Cursor
 from sapwood._replay import proof
-from sapwood._rules import classes, meanings
-from sapwood._rules.wording import leaf_problem
+from sapwood._rules import classes, leaves
+from sapwood._rules.diagnosis import leaf_problem
 
 
 def vet_parts(root: Cursor) -> None:
@@ -54,11 +54,13 @@ def is_more_than_numbers(leaf: object) -> bool:
     """Whether the leaf is more than a vector can hold."""
     if would_round(leaf):
         return True
-    return meanings.would_lose(leaf) if is_on_host(leaf) else isinstance(leaf, _compat.REF_TYPES)
+    return (
+        leaves.would_lose_meaning(leaf) if is_on_host(leaf) else isinstance(leaf, _compat.REF_TYPES)
+    )
 
 
 def refuse_leaf(leaf: object, cursor: Cursor) -> NoReturn:
-    problem = meanings.loss(leaf, cursor.label, "a vector") or (
+    problem = leaves.lost_meaning(leaf, cursor.label, "a vector") or (
         f"{cursor.label} is a jax.Ref, which unravel cannot give back. Store its value, ref[...]."
     )
     if would_round(leaf):
@@ -86,14 +88,14 @@ def refuse_what_a_vector_would_lose(choices: Choices) -> None:
 
 
 def _is_array_or_part(value: object) -> bool:
-    return isinstance(value, np.ndarray) or sharing.is_any_part(value)
+    return isinstance(value, np.ndarray) or rebuilding.is_any_part(value)
 
 
 def refuse_what_may_be_one(root: Cursor, choices: Choices, shared: bool | None) -> None:
     """Refuse an object at two paths whose numbers would vary apart. `root` is the user's tree."""
     if shared is False:
         return
-    repeats = sharing.repeats_in(root, _is_array_or_part if shared else sharing.is_any_part)
+    repeats = rebuilding.repeats_in(root, _is_array_or_part if shared else rebuilding.is_any_part)
     if not repeats:
         return
     numbering = choices.numbering

@@ -8,11 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from sapwood import _compat, _steps
-from sapwood._arguments import as_sharing, by_pattern
-from sapwood._errors import PathError, listing
-from sapwood._paths import elements, patterns, sharing
-from sapwood._paths.changes import Changes
+from sapwood._errors import PathError, as_sharing, by_pattern, listing
+from sapwood._paths import elements, patterns, rebuilding
 from sapwood._paths.cursor import Cursor
+from sapwood._paths.rebuilding import Changes
 from sapwood._rules import classes, leaves
 
 _Tree = TypeVar("_Tree")
@@ -106,8 +105,8 @@ def update(tree: _Tree, changes: Mapping[str, Any], *, shared: bool | None = Non
     """
     root, edit = Cursor(tree), Changes()
     values = [value for _, value in by_pattern(changes, "update")]
-    may_share = as_sharing(shared) is not False and sharing.may_have_repeats([tree, *values])
-    twins = sharing.Twins(root, shared if may_share else False)
+    may_share = as_sharing(shared) is not False and rebuilding.may_have_repeats([tree, *values])
+    twins = rebuilding.Twins(root, shared if may_share else False)
     for pattern, value in by_pattern(changes, "update"):
         matches, within_arrays = elements.find(root, pattern)
         selectors = patterns.parse(pattern)
@@ -127,7 +126,7 @@ def update(tree: _Tree, changes: Mapping[str, Any], *, shared: bool | None = Non
         for cursor, match in twins.widened(list(arrays), pattern).items():
             edit.replace(cursor, arrays[match])
         if may_share and is_reshaped:
-            twins = sharing.Twins(root, shared)
+            twins = rebuilding.Twins(root, shared)
     edit.repeats = twins.repeats()
     if not edit.replaced and root.inner is not None:
         edit.opened.add(root)

@@ -17,7 +17,7 @@ from sapwood import _compat, _steps
 from sapwood._backend import CHILD, Layout, core, flatten_node
 from sapwood._declare import registry
 from sapwood._errors import StructureError, brief
-from sapwood._rules import classes, contents, cycles, introspection, unfolding
+from sapwood._rules import classes, contents, introspection, limits
 from sapwood._rules.leaves import NON_FLOAT_ATOMS
 from sapwood._steps import Name, Step
 
@@ -46,7 +46,7 @@ class Cursor:
     )
     depth: int
     is_static: bool
-    _repeats: unfolding.Repeats
+    _repeats: limits.RepeatCounter
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Cursor:
         self._inner: list[Cursor] | None = None if type(value) is float else _UNOPENED
         self._by_name: dict[Name, Cursor] | None = None
         if parent is None:
-            self.depth, self.is_static, self._repeats = 0, is_static, unfolding.Repeats()
+            self.depth, self.is_static, self._repeats = 0, is_static, limits.RepeatCounter()
         else:
             self.depth, self._repeats = parent.depth + 1, parent._repeats
             self.is_static = is_static or parent.is_static
@@ -83,13 +83,13 @@ class Cursor:
         """The children and the static attributes, or None for a leaf."""
         if self._inner is _UNOPENED:
             inner = self._open()
-            if inner and self.depth >= cycles.MAX_DEPTH:
+            if inner and self.depth >= contents.MAX_DEPTH:
                 *_, root = self.lineage()
-                cycles.check_tree(root.value)
-                raise cycles.too_deep(f"The tree below {self.path[:40]}...")
+                limits.check_tree(root.value)
+                raise limits.too_deep(f"The tree below {self.path[:40]}...")
             if inner and self._repeats.are_many(self.value, len(inner)):
                 *_, root = self.lineage()
-                unfolding.check_size(root.value)
+                limits.check_tree(root.value)
             self._inner = inner
         return self._inner
 

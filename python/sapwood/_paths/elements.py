@@ -17,9 +17,9 @@ from sapwood._errors import LeafError, StructureError, first_line
 from sapwood._paths import patterns
 from sapwood._paths.cursor import Cursor
 from sapwood._paths.patterns import Selector
-from sapwood._rules import meanings
+from sapwood._rules import leaves
+from sapwood._rules.diagnosis import show
 from sapwood._rules.leaves import is_numeric, is_plain_data
-from sapwood._rules.wording import show
 from sapwood._steps import Name, bare
 
 HALVES = ("real", "imag")
@@ -49,9 +49,9 @@ class Element(NamedTuple):
         """A copy of the leaf with these numbers replaced. Its dtype widens rather than truncate."""
         leaf = self.cursor.value
         is_on_device = isinstance(leaf, jax.Array) or isinstance(value, _compat.Tracer)
-        value = self._vetted(value, keeps_meaning=meanings.is_array_subclass(leaf))
+        value = self._vetted(value, keeps_meaning=leaves.is_array_subclass(leaf))
         if is_on_device:
-            meanings.require_bare(leaf, self.cursor.label, "JAX")
+            leaves.require_bare(leaf, self.cursor.label, "JAX")
         new: Any = jnp.asarray(leaf) if is_on_device else np.array(leaf, subok=True)
         try:
             return self._written(new, value)
@@ -84,7 +84,7 @@ class Element(NamedTuple):
         if not is_number or (self.half and np.iscomplexobj(value)):
             raise LeafError(f"Cannot put {show(given)} at {self.path}. Give it a number that fits.")
         if not keeps_meaning:
-            meanings.require_bare(value, f"The value for {self.path}", self.cursor.label)
+            leaves.require_bare(value, f"The value for {self.path}", self.cursor.label)
         axes = itertools.zip_longest(np.shape(self.cursor.value), self.key)
         shape = tuple(size for size, index in axes if not isinstance(index, int))
         if np.shape(value) not in (shape[n:] for n in range(len(shape) + 1)):

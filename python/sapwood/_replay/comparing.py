@@ -13,7 +13,7 @@ from typing import Any, Final
 import numpy as np
 
 from sapwood._replay.running import Path, Run, is_empty, is_tracer
-from sapwood._rules import classes, contents, introspection, leaves, libraries, meanings
+from sapwood._rules import classes, contents, introspection, leaves
 
 ABSENT: Final[Any] = object()
 _DEEPEST = 16
@@ -106,7 +106,7 @@ class Comparison:
         one, other = _as_array(first), _as_array(second)
         if one is None or other is None or one.shape != other.shape:
             return Kind.FORM
-        if not meanings.are_alike(first, second):
+        if not leaves.mean_the_same(first, second):
             return Kind.FORM
         inexact = [each.dtype for each in (one, other) if leaves.has_inexact_dtype(each)]
         if not inexact or {one.dtype.kind, other.dtype.kind} & {*"SUMm"}:
@@ -147,8 +147,8 @@ def _paired_contents(first: Any, second: Any) -> list[tuple[Any, Any, Any]] | No
         return None
     if type(first) in leaves.ATOMS or isinstance(first, type | types.ModuleType | enum.Enum):
         return [] if first == second else None
-    if (fingerprint := libraries.fingerprint(first)) is not None:
-        return [] if fingerprint == libraries.fingerprint(second) else None
+    if (fingerprint := introspection.fingerprint(first)) is not None:
+        return [] if fingerprint == introspection.fingerprint(second) else None
     if isinstance(first, types.FunctionType) and first.__code__ != second.__code__:
         return None
     items = _unnamed_contents(first), _unnamed_contents(second)

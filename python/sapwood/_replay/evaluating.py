@@ -25,8 +25,9 @@ from sapwood._replay.comparing import ABSENT, Comparison, differing, is_stored_a
 from sapwood._replay.running import Path, Run, items_in, with_items
 from sapwood._replay.study import Recipe
 from sapwood._rules import classes, introspection, leaves, static_keys
-from sapwood._rules.wording import show
+from sapwood._rules.diagnosis import show
 from sapwood._steps import attribute
+from sapwood._tables import remember
 
 _Inputs = Mapping[Any, Any]
 """These are the attributes of an instance that are arguments."""
@@ -138,7 +139,7 @@ class Replayer(NamedTuple):
         """What `find` gives outside any trace. The recipe keeps it under the key."""
         if (found := self.recipe.ways.get(key)) is None:
             with _compat.outside_any_trace():
-                found = running.remember(self.recipe.ways, key, find(), _MOST_WAYS)
+                found = remember(self.recipe.ways, key, find(), _MOST_WAYS)
         return found
 
 

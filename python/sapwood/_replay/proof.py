@@ -23,7 +23,6 @@ import numpy as np
 
 from sapwood import _compat
 from sapwood._backend import core
-from sapwood._by_id import forget_with
 from sapwood._errors import first_line
 from sapwood._replay import evaluating, recipes, running, sandbox
 from sapwood._replay.comparing import ABSENT, Comparison, differing
@@ -32,8 +31,9 @@ from sapwood._replay.running import Run
 from sapwood._replay.study import Problem, Recipe
 from sapwood._rules import classes, contents, introspection, leaves, split
 from sapwood._rules.constructors import constructor_of
+from sapwood._rules.diagnosis import show
 from sapwood._rules.roles import ClassRules, keep_marker
-from sapwood._rules.wording import show
+from sapwood._tables import forget_with, remember
 
 _DIGITS = 2 / 3  # The arguments may have been rounded since, as to float32.
 _MOST_PROOFS_FOR_ONE_OBJECT = 1 << 16
@@ -159,7 +159,7 @@ def prove(obj: object, rules: ClassRules | None = None, is_strict: bool = False)
     if not is_traced:
         _note_instance(obj, own_rules)
         if shows_ranks and not recipe.problem and (key := _key_for(obj, class_rules)):
-            running.remember(class_rules.shortcuts, key, _Shortcut(recipe, own_rules, stored))
+            remember(class_rules.shortcuts, key, _Shortcut(recipe, own_rules, stored))
     return True
 
 
@@ -440,10 +440,10 @@ def read_quickly(obj: Any, rules: ClassRules, name: str) -> dict[Any, Any] | Non
         return None
     stored = obj.__dict__
     shortcut: _Shortcut | None = rules.shortcuts.get(key)
-    if not (shortcut or rules.told.factories) and rules.derived.isdisjoint(stored):
+    if not (shortcut or rules.facts.factories) and rules.derived.isdisjoint(stored):
         # The study may replace the rules. Then this entry is dropped along with the old ones.
         shortcut = _Shortcut(recipes.recipe_for(obj), classes.rules_for(obj), stored)
-        running.remember(rules.shortcuts, key, shortcut)
+        remember(rules.shortcuts, key, shortcut)
     if shortcut and shortcut.can_run and name in shortcut.missing:
         return shortcut.fill(stored)
     return None

@@ -13,24 +13,15 @@ import jax
 import numpy as np
 
 from sapwood import _compat
-from sapwood._by_id import forget_with
 from sapwood._errors import listing
 from sapwood._replay import arguments, evaluating, running, sandbox, study
 from sapwood._replay.arguments import Arguments, Search
 from sapwood._replay.comparing import ABSENT, Comparison, differing
 from sapwood._replay.running import Path, Run, try_run
 from sapwood._replay.study import Problem, Recipe
-from sapwood._rules import (
-    classes,
-    contents,
-    cycles,
-    introspection,
-    leaves,
-    scanning,
-    split,
-    static_keys,
-)
+from sapwood._rules import classes, contents, introspection, leaves, split, static_keys
 from sapwood._rules.constructors import constructor_of
+from sapwood._rules.contents import Holds
 from sapwood._rules.roles import (
     LOOKS_AT_VALUE,
     TRACED_NAMES,
@@ -40,7 +31,7 @@ from sapwood._rules.roles import (
     is_keep_marker,
     keep_marker,
 )
-from sapwood._rules.scanning import Holds
+from sapwood._tables import forget_with, remember
 
 AS_BUILT: Final = "as built"
 """A marker with this value keeps an attribute only for as long as no argument is to change."""
@@ -70,8 +61,8 @@ _studying = _Studying()
 def _available(obj: object, rules: ClassRules) -> dict[Any, Any]:
     """The attributes that could be arguments. A factory stands for one that is transient."""
     kept = {name: value for name, value in rules.kept(obj).items() if not is_keep_marker(name)}
-    for name in rules.told.factories.keys() & constructor_of(rules.cls).parameters.keys():
-        kept[name] = rules.told.factories[name]()
+    for name in rules.facts.factories.keys() & constructor_of(rules.cls).parameters.keys():
+        kept[name] = rules.facts.factories[name]()
     return kept
 
 
@@ -94,7 +85,7 @@ def holds_placeholders(obj: object, rules: ClassRules) -> bool:
 
 
 def _is_traced(role: Role, value: Any) -> bool:
-    has_new_part = role in LOOKS_AT_VALUE and scanning.scan(value) & Holds.UNREGISTERED
+    has_new_part = role in LOOKS_AT_VALUE and contents.scan(value) & Holds.UNREGISTERED
     return bool(has_new_part) or split.decide(role, value).is_traced
 
 
@@ -191,7 +182,7 @@ def _new_recipe(
             if like and _can_share(like, cls, kept):
                 return like
             recipe = _study(obj, rules, kept, traced)
-    except (RecursionError, cycles.TooDeep):  # The flatten will say where the model is too deep.
+    except (RecursionError, contents.TooDeep):  # The flatten will say where the model is too deep.
         return Recipe(Arguments({}, {}), can_run=False, is_provisional=True)
     finally:
         _studying.classes.discard(cls)
@@ -211,9 +202,9 @@ def recipe_for(obj: object, rules: ClassRules | None = None, is_real: bool = Tru
     kept = _available(obj, rules)
     try:
         signature = _signature_of(obj, rules, kept)
-    except cycles.TooDeep:
+    except contents.TooDeep:
         return Recipe(Arguments({}, {}), can_run=False)
-    known = findings.recipes.setdefault(frozenset(rules.told.options.items()), {})
+    known = findings.recipes.setdefault(frozenset(rules.facts.options.items()), {})
     if recipe := known.get(frozenset(signature.items())):
         return recipe  # type: ignore[no-any-return]
     is_needless = not constructor_of(cls).exists or rules.is_kept_in_step
@@ -231,7 +222,7 @@ def recipe_for(obj: object, rules: ClassRules | None = None, is_real: bool = Tru
     dropped = set(filter(rules.is_open, findings.derived | (recipe.named & findings.computed)))
     reduced = {name: each for name, each in signature.items() if name not in dropped}
     for each in [signature, reduced] if recipe.optional.isdisjoint(dropped) else [signature]:
-        running.remember(known, frozenset(each.items()), recipe)
+        remember(known, frozenset(each.items()), recipe)
         known[_without_settings(each)] = count + 1, recipe
     return recipe
 

@@ -17,7 +17,7 @@ import numpy as np
 from sapwood import _compat
 from sapwood._errors import first_line
 from sapwood._replay import sandbox
-from sapwood._rules import classes, contents, introspection, leaves, libraries, meanings
+from sapwood._rules import classes, contents, introspection, leaves
 from sapwood._rules.constructors import constructor_of
 
 Path = tuple[Any, ...]
@@ -120,7 +120,9 @@ def own_copy(value: Any, _: Path = ()) -> Any:
         return value
     if isinstance(value, GENERATORS):
         return copy.deepcopy(value)
-    is_table = libraries.is_general(type(value)) and hasattr(type(value), "__setitem__")
+    is_table = introspection.is_general_library_class(type(value)) and hasattr(
+        type(value), "__setitem__"
+    )
     if isinstance(value, np.ndarray):
         return value.copy(order="K")
     if isinstance(value, _MUTABLE) or (is_table and hasattr(type(value), "copy")):
@@ -159,7 +161,7 @@ def mover(size: float, moves_ints: bool = False) -> Change:
 
 def can_scale(number: Any) -> bool:
     """Whether to move the number by a factor. No factor moves a zero, but a unit takes no term."""
-    return bool(meanings.meaning_of(number) or np.any(number))
+    return bool(leaves.meaning_of(number) or np.any(number))
 
 
 def moved(value: Any) -> Any:
@@ -176,14 +178,6 @@ def with_other_draws(value: Any, _: Path) -> Any:
         value = jax.random.split(value)[0] if not value.ndim else value[::-1]
     elif leaves.is_array(value) and value.dtype == np.uint32 and value.shape == (2,):
         value = value + np.uint32(1)  # `PRNGKey` makes these.
-    return value
-
-
-def remember(table: dict[Any, Any], key: Any, value: _Value, most: int = 4096) -> _Value:
-    """Add to a table of what can be worked out again, and empty it first if it is full."""
-    if len(table) >= most:
-        table.clear()
-    table[key] = value
     return value
 
 

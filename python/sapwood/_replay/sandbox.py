@@ -20,7 +20,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from sapwood._locks import table_lock
+from sapwood._tables import table_lock
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
 _DEEDS = {

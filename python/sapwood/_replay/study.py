@@ -16,10 +16,10 @@ from sapwood._replay import arguments, caches, running, sandbox
 from sapwood._replay.arguments import Arguments, Home, Search, Slot
 from sapwood._replay.comparing import ABSENT, Comparison, Kind, is_stored_as_given
 from sapwood._replay.running import Path, Run, can_scale, try_run
-from sapwood._rules import classes, contents, introspection, leaves, scanning
+from sapwood._rules import classes, contents, introspection, leaves
 from sapwood._rules.constructors import constructor_of, literals_in
+from sapwood._rules.contents import Holds
 from sapwood._rules.roles import ClassRules
-from sapwood._rules.scanning import Holds
 from sapwood._steps import attribute
 
 _FAR = (0.45, 2.3, 0.04, 27.0, -1.0)
@@ -45,7 +45,7 @@ class Problem(NamedTuple):
 
         names, is_field = list(self.values), classes.rules_of(cls).traces_all
         parameters = Holds.TRACED | Holds.UNREGISTERED
-        traced = [n for n in names if is_field or scanning.scan(self.values[n]) & parameters]
+        traced = [n for n in names if is_field or contents.scan(self.values[n]) & parameters]
         options = {"dynamic": traced, "static": [name for name in names if name not in traced]}
         keep = ", ".join(f"{word}={quoted(some)}" for word, some in options.items() if some)
         message = (

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from sapwood._errors import DeclarationError, type_name
-from sapwood._locks import table_lock
+from sapwood._tables import table_lock
 
 
 class Adapter:

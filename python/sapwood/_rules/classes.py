@@ -1,4 +1,4 @@
-"""The table of registered classes, and the rule for which other classes could join it.
+"""The table of registered classes, what is known of each, and which other classes could join it.
 
 This module only knows and judges. `_declare/registry.py` does the registering, and is the only
 writer of `registered`. Registration with JAX is global and permanent, so no entry is ever removed.
@@ -12,12 +12,59 @@ from typing import Any
 import jax
 
 from sapwood import _compat
-from sapwood._locks import lockless_cached_property, registry_lock, see_through
-from sapwood._rules import adapters, introspection, leaves, libraries, roles
-from sapwood._rules.findings import Findings
-from sapwood._rules.roles import ClassRules, Factory, Option, Told
+from sapwood._rules import adapters, introspection, leaves, roles
+from sapwood._rules.roles import ClassFacts, ClassRules, Factory, Option
+from sapwood._tables import lockless_cached_property, registry_lock, see_through
 
-lock = registry_lock
+
+class Findings:
+    """What replays of a class's constructor have shown. `_replay` writes this, and only adds to it.
+
+    The sets hold names of attributes.
+
+    Attributes:
+        derived: Those that follow the arguments in some instance, so that a rebuild drops them.
+        caches: The derived ones that a replay only starts afresh.
+        optional: The derived ones that an instance may also have been given as an argument.
+        computed: Those that a replay can give to an instance that lacks them.
+        floats: Those that stand for an argument that is meant to be a float.
+        inputs: Those on which a derived attribute may depend.
+        unfilled: A dataclass's empty ones, which would split alike if they were filled.
+        spared: Those that would be refused, but that a fitting library builds the instances.
+        ranks: For each number among the inputs, how many axes it has had in proven instances.
+        example: Numbers that the constructor has taken, to stand in for tracers.
+        drops_arguments: Whether a replay relies on a default.
+        draws: Whether the constructor has been seen to use a global random generator.
+        sample_markers: What lets a search's samples keep their values, once one was flattened.
+    """
+
+    def __init__(self) -> None:
+        self.derived = self.caches = self.optional = self.computed = frozenset[Any]()
+        self.floats = self.inputs = self.unfilled = self.spared = frozenset[Any]()
+        self.ranks: dict[str, frozenset[int]] = {}
+        self.example: dict[tuple[Any, ...], Any] = {}
+        self.drops_arguments = self.draws = False
+        self.sample_markers: dict[str, str] | None = None
+        self.version = 0  # It grows whenever a set does.
+        self.recipes: dict[Any, dict[Any, Any]] = {}
+
+    def lacks(self, names: Mapping[str, Iterable[Any]]) -> bool:
+        return not all(getattr(self, kind).issuperset(some) for kind, some in names.items())
+
+    def add(self, names: Mapping[str, Iterable[Any]]) -> None:
+        for kind, some in names.items():
+            setattr(self, kind, getattr(self, kind).union(some))
+        self.version += 1
+
+    def add_ranks(self, ranks: Mapping[str, Iterable[int]]) -> bool:
+        """The result says whether a number has turned up with another rank than before."""
+        is_other = False
+        for path, some in ranks.items():
+            known = self.ranks.get(path, frozenset())
+            if not known.issuperset(some):
+                self.ranks[path], is_other = known.union(some), is_other or bool(known)
+        return is_other
+
 
 registered: dict[type, "Registration"] = {}
 opaque_classes: set[type] = set()
@@ -26,10 +73,10 @@ opaque_classes: set[type] = set()
 class Registration:
     """What sapwood has been told about one class."""
 
-    def __init__(self, cls: type, start_afresh: Callable[[type], None]) -> None:
+    def __init__(self, cls: type, declare_again: Callable[[type], None]) -> None:
         self.cls, self.slots = cls, introspection.slot_descriptors(cls)
         introspection.known_descriptors[cls] = self.slots, introspection.dict_descriptor(cls)
-        self.start_afresh = start_afresh
+        self.declare_again = declare_again
         """This applies a change in what is known of the class."""
         self.own_options: dict[str, Option] = {}
         self.own_factories: dict[str, Factory] = {}
@@ -43,7 +90,7 @@ class Registration:
     @lockless_cached_property
     def rules(self) -> ClassRules:
         """These are made on first use, since a class may be registered before it is complete."""
-        return roles.make_rules(self.cls, told_of(self.cls))
+        return roles.make_rules(self.cls, facts_of(self.cls))
 
     def forget_rules(self) -> None:
         vars(self).pop("rules", None)
@@ -52,7 +99,7 @@ class Registration:
 def rules_of(cls: type) -> ClassRules:
     """The rules of a class, or those that it would get. This registers nothing."""
     registration = registered.get(cls)
-    return registration.rules if registration else roles.make_rules(cls, told_of(cls))
+    return registration.rules if registration else roles.make_rules(cls, facts_of(cls))
 
 
 def rules_for(obj: object) -> ClassRules:
@@ -89,7 +136,7 @@ def learn(cls: type, **names: Iterable[Any]) -> None:
     def change() -> None:
         findings.add(names)
         if cls in registered:
-            registered[cls].start_afresh(cls)
+            registered[cls].declare_again(cls)
 
     if findings.lacks(names):
         see_through(change)
@@ -99,10 +146,10 @@ def _registered_bases(cls: type) -> list[Registration]:
     return [registered[base] for base in reversed(cls.__mro__) if base in registered]
 
 
-def told_of(cls: type) -> Told:
+def facts_of(cls: type) -> ClassFacts:
     """Options are inherited, and the nearest class wins. What is learnt holds for one class."""
     bases, findings = _registered_bases(cls), findings_of(cls)
-    return Told(
+    return ClassFacts(
         {name: option for base in bases for name, option in base.own_options.items()},
         {name: factory for base in bases for name, factory in base.own_factories.items()},
         findings.computed,
@@ -117,7 +164,7 @@ def opaque_names_in(owner: type) -> set[str]:
 
 def await_registration() -> None:
     """Wait for any thread that has told JAX of a class, but has yet to tell the backend."""
-    with lock:
+    with registry_lock:
         pass
 
 
@@ -132,12 +179,14 @@ def is_named_opaque(cls: type, owner: type = object) -> bool:
 
 
 def is_opaque(cls: type, owner: type = object) -> bool:
-    return is_named_opaque(cls, owner) or (cls not in registered and libraries.is_general(cls))
+    return is_named_opaque(cls, owner) or (
+        cls not in registered and introspection.is_general_library_class(cls)
+    )
 
 
 def is_foreign(cls: type) -> bool:
     """Whether someone else has registered the class with JAX."""
-    with lock:
+    with registry_lock:
         return cls not in registered and _compat.is_node_class(cls)
 
 
@@ -165,8 +214,9 @@ def why_not_registrable(cls: type, is_named: bool = False) -> str | None:
             return "it has only __slots__; pass the class itself to register_model"
     if is_named_opaque(cls):
         return "it was named in opaque="
-    if libraries.is_general(cls) and not (is_named or cls in registered):
-        return f"it belongs to {libraries.package_of(cls)}; pass the class itself to register_model"
+    if introspection.is_general_library_class(cls) and not (is_named or cls in registered):
+        package = introspection.package_of(cls)
+        return f"it belongs to {package}; pass the class itself to register_model"
     if adapters.for_model_type(cls):
         return "it is left to its own library"
     return None
@@ -178,7 +228,9 @@ def can_register(cls: type, is_named: bool = False) -> bool:
 
 def must_be_named(cls: type) -> bool:
     """Whether a registered class is one that just meeting it would not have registered."""
-    return libraries.is_general(cls) or not (cls.__dictoffset__ or roles.is_sapwood_dataclass(cls))
+    return introspection.is_general_library_class(cls) or not (
+        cls.__dictoffset__ or roles.is_sapwood_dataclass(cls)
+    )
 
 
 def is_part(value: object) -> bool:

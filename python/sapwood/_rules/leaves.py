@@ -1,17 +1,21 @@
-"""Answers "is this a number?" for the whole package.
+"""Answers "is this a number?" and "is it more than its numbers?" for the whole package.
 
 `_sort_of` puts every value into one sort. Callers mean different things by a number, so each of
-the questions below names the sorts that it accepts.
+the questions about numbers names the sorts that it accepts.
+
+An array may also have a *meaning*: a unit, a mask, or a matrix's algebra. JAX and NumPy's joining
+functions keep only the numbers, so sapwood's tools keep such an array whole or refuse it.
 """
 
 import enum
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from sapwood import _compat
+from sapwood._errors import LeafError
 
 NON_FLOAT_ATOMS = frozenset({type(None), bool, int, str, bytes})
 """Two of one type are interchangeable exactly if `==` says so, unlike 0.0 and -0.0, or NaNs."""
@@ -126,3 +130,66 @@ def host_array(leaf: Any) -> np.ndarray[Any, Any]:
     if isinstance(leaf, jax.Array) and jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         leaf = jax.random.key_data(leaf)
     return np.asarray(leaf)
+
+
+class Meaning(NamedTuple):
+    words: str  # What the array has, as in "it has the unit km".
+    fix: str
+
+
+def is_array_subclass(value: object) -> bool:
+    return isinstance(value, np.ndarray) and type(value) is not np.ndarray
+
+
+def unit_of(value: Any) -> Any:
+    """astropy calls it `unit`, and unyt `units`. A record array's column of that name is none."""
+    if not is_array_subclass(value):
+        return None
+    units = (getattr(value, name, None) for name in ("unit", "units"))
+    return next((unit for unit in units if unit is not None and np.ndim(unit) == 0), None)
+
+
+def mask_of(value: Any) -> np.ndarray[Any, Any] | None:
+    """An entry for each of the array's own, or None if the array cannot have a mask."""
+    if not is_array_subclass(value) or not hasattr(type(value), "mask"):
+        return None
+    return np.broadcast_to(value.mask, value.shape)
+
+
+def meaning_of(value: object) -> Meaning | None:
+    if not is_array_subclass(value):
+        return None
+    if mask_of(value) is not None:
+        return Meaning("a mask", "Store array.filled(0) and array.mask as two arrays.")
+    if (unit := unit_of(value)) is not None:
+        return Meaning(f"the unit {unit}", f"Store bare numbers, as from .to_value({str(unit)!r}).")
+    if isinstance(value, np.matrix):
+        return Meaning("np.matrix's own *", "Store np.asarray(matrix), and multiply with @.")
+    return None
+
+
+def lost_meaning(value: object, where: str, by: str) -> str | None:
+    """A message that says what `by` would lose of the value, or None if it would lose nothing."""
+    meaning = meaning_of(value)
+    return meaning and f"{where} has {meaning.words}, which {by} cannot keep. {meaning.fix}"
+
+
+def mean_the_same(first: object, second: object) -> bool:
+    """Whether two values' numbers mean the same. A mask that hides nothing is as good as none."""
+    masks = [False if (mask := mask_of(each)) is None else mask for each in (first, second)]
+    if any(map(np.any, masks)) and not np.array_equal(masks[0], masks[1]):
+        return False
+    units = unit_of(first), unit_of(second)
+    has_both = units[0] is not None and units[1] is not None
+    same_units = bool(units[0] == units[1]) if has_both else units[0] is units[1]
+    return same_units and isinstance(first, np.matrix) == isinstance(second, np.matrix)
+
+
+def would_lose_meaning(value: Any) -> bool:
+    """Whether the bare numbers would mean something else."""
+    return is_array_subclass(value) and not mean_the_same(value, np.asarray(value))
+
+
+def require_bare(value: object, where: str, by: str, other_fix: str = "") -> None:
+    if would_lose_meaning(value):
+        raise LeafError(f"{lost_meaning(value, where, by)} {other_fix}".rstrip())

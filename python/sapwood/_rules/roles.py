@@ -53,7 +53,7 @@ def is_keep_marker(name: object) -> bool:
     return isinstance(name, str) and name.startswith(_KEEPS)
 
 
-class Told(NamedTuple):
+class ClassFacts(NamedTuple):
     """What `register_model` has been told of a class and its bases, and what it has learnt."""
 
     options: Mapping[str, Option] = {}
@@ -136,16 +136,18 @@ class ClassRules:
     open_fields: Container[str] = ()
     """Nothing has been said of these fields, so the class's own code may compute them."""
 
-    def take_options(self, told: Told, role_for: Mapping[str, Role]) -> None:
+    def take_options(self, facts: ClassFacts, role_for: Mapping[str, Role]) -> None:
         """Add `register_model`'s options. Only `open_fields` among the declared can be derived."""
-        self.told, self.has_only_a_dict = told, introspection.has_only_a_dict(self.cls)
+        self.facts, self.has_only_a_dict = facts, introspection.has_only_a_dict(self.cls)
         self.shortcuts: dict[Any, Any] = {}  # `_replay.proof` fills this.
-        self.derives_all = EVERY_OTHER in told.options
-        for name, option in told.options.items():
+        self.derives_all = EVERY_OTHER in facts.options
+        for name, option in facts.options.items():
             if option != "derived":
                 self.declared[name] = role_for[option], f"named in {option}="
-        named = {name for name, option in told.options.items() if option == "derived"}
-        reasons = dict.fromkeys(told.computed if self.derives_all else (), "set by the constructor")
+        named = {name for name, option in facts.options.items() if option == "derived"}
+        reasons = dict.fromkeys(
+            facts.computed if self.derives_all else (), "set by the constructor"
+        )
         reasons |= dict.fromkeys(named - {EVERY_OTHER}, "named in derived=")
         if reasons:  # What a base derives may be an argument of its subclass.
             reasons = {
@@ -154,12 +156,12 @@ class ClassRules:
                 if not constructor_of(self.cls).requires(name)
                 if name not in self.declared or name in self.open_fields
             }
-        self.learnt = frozenset(filter(self.is_open, told.derived - reasons.keys()))
+        self.learnt = frozenset(filter(self.is_open, facts.derived - reasons.keys()))
         reasons |= dict.fromkeys(self.learnt, "set by the constructor")
         self._as_declared = dict(self.declared)
         self.declared |= {name: (Role.TRANSIENT, why) for name, why in reasons.items()}
         self.derived = frozenset(reasons)
-        self.answered = self.derived | told.computed | told.derived
+        self.answered = self.derived | facts.computed | facts.derived
 
     def for_names(self, stored: Iterable[Any]) -> "ClassRules":
         """The rules of an instance that stores these names, among which may be markers."""
@@ -197,7 +199,7 @@ class ClassRules:
 
     def is_open(self, name: Any) -> bool:
         """Whether a kept attribute could turn out to be derived."""
-        is_open_field = name in self.open_fields and name not in self.told.options
+        is_open_field = name in self.open_fields and name not in self.facts.options
         if name in self.derived or name in self.kept_anyway:
             return False
         return is_open_field or not self.is_spoken_for(name)
@@ -270,8 +272,8 @@ class PlainRules(ClassRules):
 
     role_for: Mapping[str, Role] = PLAIN_ROLES
 
-    def __init__(self, cls: type, told: Told) -> None:
-        self.cls, self.floats = cls, constructors.float_attributes(cls) | told.floats
+    def __init__(self, cls: type, facts: ClassFacts) -> None:
+        self.cls, self.floats = cls, constructors.float_attributes(cls) | facts.floats
         self.fresh = {
             name: make
             for adapter in adapters.active()
@@ -284,7 +286,7 @@ class PlainRules(ClassRules):
             for field in introspection.field_records(cls)
             if (option := marked_as(field.metadata))
         }
-        self.take_options(told, self.role_for)
+        self.take_options(facts, self.role_for)
         self.declared |= dict.fromkeys(self.fresh, (Role.TRANSIENT, "new for each instance"))
 
     def explain_undeclared(self, name: Any) -> tuple[Role, str]:
@@ -308,13 +310,13 @@ class SlottedRules(PlainRules):
     role_for = PLAIN_ROLES | {"dynamic": Role.TRACED_FIELD}
     traces_all = True
 
-    def __init__(self, cls: type, told: Told) -> None:
+    def __init__(self, cls: type, facts: ClassFacts) -> None:
         hints = {name: (hint, scope) for name, hint, scope in constructors.class_annotations(cls)}
         self.settings = {
             n for n in hints if constructors.names_a_setting(*hints[n], ints_count=True)
         }
         self.rank = {each.name: n for n, each in enumerate(introspection.field_records(cls))}
-        super().__init__(cls, told)
+        super().__init__(cls, facts)
 
     def explain_undeclared(self, name: Any) -> tuple[Role, str]:
         if name in self.settings:
@@ -331,7 +333,7 @@ class DataclassRules(ClassRules):
 
     traces_all = True
 
-    def __init__(self, cls: type, told: Told = Told()) -> None:  # noqa: B008 - It is immutable.
+    def __init__(self, cls: type, facts: ClassFacts = ClassFacts()) -> None:  # noqa: B008 - It is immutable.
         self.cls, self.fields = cls, {field.name: field for field in introspection.fields_of(cls)}
         options, rerun = _inherited_field_options(cls)
         if rerun and hasattr(cls, "__post_init__"):
@@ -344,7 +346,7 @@ class DataclassRules(ClassRules):
             if self.after_rebuild and not field.init:
                 self.declared[name] = Role.TRANSIENT, "set by __post_init__"
         self.open_fields = () if self.after_rebuild else self.fields.keys() - options.keys()
-        self.take_options(told, FIELD_ROLES)
+        self.take_options(facts, FIELD_ROLES)
         self.kept_names = tuple(
             n for n in self.fields if not self.is_dropped(n) or n in self.learnt
         )
@@ -391,10 +393,10 @@ class DataclassRules(ClassRules):
                 introspection.store(obj, name, value)
 
 
-def make_rules(cls: type, told: Told) -> ClassRules:
+def make_rules(cls: type, facts: ClassFacts) -> ClassRules:
     if is_sapwood_dataclass(cls):
-        return DataclassRules(cls, told)
-    return (PlainRules if cls.__dictoffset__ else SlottedRules)(cls, told)
+        return DataclassRules(cls, facts)
+    return (PlainRules if cls.__dictoffset__ else SlottedRules)(cls, facts)
 
 
 def _inherited_field_options(cls: type) -> tuple[dict[str, Option], bool]:

@@ -12,12 +12,12 @@ built the instance fixes it.
 from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
-from sapwood._by_id import forget_with
-from sapwood._rules import classes, contents, introspection, leaves, meanings, static_keys
+from sapwood._rules import classes, contents, introspection, leaves, static_keys
+from sapwood._rules.contents import Holds, scan
 from sapwood._rules.roles import LOOKS_AT_VALUE, SPLIT_BY_VALUE, TRACED_NAMES, Role
-from sapwood._rules.scanning import Holds, scan
+from sapwood._tables import forget_with
 
-Meet = Callable[[Any, Any, Any], int]
+AdmitValue = Callable[[Any, Any, Any], int]
 """Deals with an instance's attribute that holds a new class or something suspect.
 
 It takes the instance, the name and the value. It registers, warns or refuses, and then returns the
@@ -42,15 +42,15 @@ HOLDS_SETTINGS = Decision(False, "holds {value}")
 def decide(
     role: Role,
     value: object,
-    meet: Meet | None = None,
+    admit_value: AdmitValue | None = None,
     owner: object = None,
     name: object = None,
     traced_names: Container[object] = (),
     pins: Mapping[Any, Any] | None = None,
 ) -> Decision:
     """Split one attribute. Given no more than a role and a value, this changes nothing."""
-    if meet and role is Role.TRACED_FIELD and meanings.is_array_subclass(value):
-        meet(owner, name, value)
+    if admit_value and role is Role.TRACED_FIELD and leaves.is_array_subclass(value):
+        admit_value(owner, name, value)
     if role not in LOOKS_AT_VALUE:
         return DECLARED_TRACED if role is Role.TRACED_FIELD else DECLARED_STATIC
     if name in traced_names:
@@ -58,8 +58,8 @@ def decide(
     if pins and role in SPLIT_BY_VALUE and pin_holds(pins, name, value):
         return PINNED
     holds = scan(value)
-    if meet and holds & (Holds.UNREGISTERED | Holds.SUSPECT):
-        holds = meet(owner, name, value)
+    if admit_value and holds & (Holds.UNREGISTERED | Holds.SUSPECT):
+        holds = admit_value(owner, name, value)
     return _decide_by_holds(role, holds)
 
 

@@ -1,13 +1,14 @@
-"""The package's two locks, and what keeps a fork or Ctrl-C from cutting a change short.
+"""Keeps the package's shared tables sound, through threads, forks, Ctrl-C and growth.
 
-A fork waits for both locks, so a child never inherits half a change, nor a lock that no thread of
-its own will release. Whoever needs both takes them in the order in which they stand here.
+There are two locks. A fork waits for both, so a child never inherits half a change, nor a lock that
+no thread of its own will release. Whoever needs both takes them in the order in which they stand.
 """
 
 import contextlib
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -45,3 +46,26 @@ def lockless_cached_property(method: Callable[[Any], _Value]) -> functools.cache
     cached = functools.cached_property(method)
     vars(cached)["lock"] = contextlib.nullcontext()
     return cached
+
+
+def forget_with(obj: object, *tables: dict[int, Any]) -> weakref.ref[Any]:
+    """Remove `id(obj)` from the tables when `obj` dies. The caller must keep the result alive.
+
+    Such tables hold facts about objects that may be neither hashed nor given attributes. An address
+    is reused as soon as its object dies, so each entry must go when its object does.
+    """
+    address = id(obj)
+
+    def forget(_: object) -> None:
+        for table in tables:
+            table.pop(address, None)
+
+    return weakref.ref(obj, forget)
+
+
+def remember(table: dict[Any, Any], key: Any, value: _Value, most: int = 4096) -> _Value:
+    """Add to a table of what can be worked out again, and empty it first if it is full."""
+    if len(table) >= most:
+        table.clear()
+    table[key] = value
+    return value

@@ -1,19 +1,42 @@
-"""One walk that checks a tree against a known structure, and collects its leaves on the way.
+"""The twin's plans: one walk that checks a tree against a known structure, and collects its leaves.
 
-`jit`, `Parameters` and `stack` use a plan in the place of JAX's flatten and a treedef comparison.
+`jit`, `Parameters` and `stack` use a plan in the place of JAX's flatten and a treedef comparison. A
+number that does not fit its buffer is no error here. The caller then takes its slow path, which can
+say what is wrong.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from sapwood import _compat
 from sapwood._backend.interface import Buffer
-from sapwood._backend.pure import scalars
-from sapwood._backend.pure.flatten import flatten
-from sapwood._backend.pure.node_class import node_classes
-from sapwood._rules import unfolding
-from sapwood._rules.cycles import MAX_DEPTH, TooDeep
+from sapwood._backend.pure.flattening import flatten, node_classes
+from sapwood._rules import limits
+from sapwood._rules.contents import MAX_DEPTH, TooDeep
 from sapwood._rules.leaves import is_host_scalar
+
+_PLAIN_REALS = frozenset({float, int, np.float64})
+
+
+def fill(buffer: Buffer, leaves: list[Any], types_are_known: bool) -> Any:
+    """The filled vector, or None if a leaf is not a number that fits."""
+    numbers = [leaves[index] for index in buffer.leaves]
+    if not types_are_known and not _PLAIN_REALS.issuperset(map(type, numbers)):
+        return None
+    if buffer.dtype.kind == "i":
+        numbers = [int(x) for x in numbers]
+        half = 1 << (8 * buffer.dtype.itemsize - 1)
+        if not all(-half <= x < half for x in numbers):
+            return None
+    vector = np.empty(buffer.size, buffer.dtype)
+    try:
+        with np.errstate(over="ignore"):
+            vector[slice(None) if len(numbers) == buffer.size else list(buffer.offsets)] = numbers
+    except OverflowError:
+        return None
+    return vector
 
 
 class Outline:
@@ -31,8 +54,8 @@ class Outline:
     def walk(self, items: Any, depth: int) -> None:
         if depth > MAX_DEPTH + 2:  # The arguments of a call are two levels down.
             raise TooDeep
-        if len(self.codes) > 10 * unfolding.LONG_WALK and self.unchecked is not None:
-            unfolding.check_size(self.unchecked)
+        if len(self.codes) > 10 * limits.LONG_WALK and self.unchecked is not None:
+            limits.check_tree(self.unchecked)
             self.unchecked = None
         add = self.codes.append
         for item in items:
@@ -89,7 +112,7 @@ class Plan:
         return not is_debugging and (not self.buffers or self.x64 == _compat.X64.value)
 
     def route(self, leaves: list[Any]) -> tuple[Any, ...] | None:
-        vectors = [scalars.fill(buffer, leaves, self.outline.typed) for buffer in self.buffers]
+        vectors = [fill(buffer, leaves, self.outline.typed) for buffer in self.buffers]
         if any(vector is None for vector in vectors):
             return None
         return (*vectors, *[leaves[index] for index in self.passed])
