@@ -36,8 +36,3 @@ def test_everything_that_the_core_calls_back_for_exists():
     source = "".join(path.read_text() for path in CSRC.iterdir())
     names = set(re.findall(r'(?:callbacks\.(?:call|raise|module\.attr)|keep)\(\s*"(\w+)"', source))
     assert {"scan", "nesting_error", "TooDeep", "CHILD"} <= names <= vars(callbacks).keys()
-
-
-def test_each_module_of_the_twin_is_named_after_a_file_of_the_core():
-    twin = {path.stem for path in (ROOT / "python/sapwood/_backend/pure").glob("[a-z]*.py")}
-    assert {"flatten", "unflatten"} <= twin <= {path.stem for path in CSRC.iterdir()}

@@ -41,7 +41,7 @@ from sapwood._rules.roles import (
     keep_marker,
 )
 from sapwood._stored import stable
-from sapwood._tables import registry_lock, see_through
+from sapwood._tables import registry_lock, remember, see_through
 
 _DictOrders = tuple[tuple[Any, Orders], ...]
 """Those attributes that hold a dict that is not sorted, each with the orders of its dicts."""
@@ -159,10 +159,7 @@ def _find_order(known: dict[Any, Any], names: Sequence[Any], obj: Any) -> Attrib
     ):
         if classes.is_part(value):
             register(type(value))
-    if len(known) >= _KEPT_ORDERS:
-        known.clear()
-    order = known[names] = _order_for(type(obj), names)
-    return order
+    return remember(known, names, _order_for(type(obj), names), _KEPT_ORDERS)
 
 
 def reset_family(cls: type) -> None:

@@ -30,18 +30,16 @@ from sapwood._steps import attribute
 from sapwood._tables import forget_with
 
 _MOST_FOLLOWED = 256  # A closure may hold a whole data set.
+_MOST_REMEMBERED_VALUES = 256
+_IMMUTABLE = (TypeCategory.STATIC_BY_IDENTITY, TypeCategory.STATIC_BY_VALUE)
+_FINE_POINTS_DEPTH = 12  # Another library's aux data may contain itself.
+_NO_OWNER = object()
 
 harmless_callables: dict[int, object] = {}
 """These callables, by id, hold nothing that could be a part of any model. The core reads this."""
 
 global_functions: dict[int, object] = {}
 """These are the harmless ones that a module held when they were met, so a cache may keep them."""
-
-
-_MOST_REMEMBERED_VALUES = 256
-_IMMUTABLE = (TypeCategory.STATIC_BY_IDENTITY, TypeCategory.STATIC_BY_VALUE)
-_FINE_POINTS_DEPTH = 12  # Another library's aux data may contain itself.
-_NO_OWNER = object()
 
 
 def _held_by(value: object) -> list[object]:

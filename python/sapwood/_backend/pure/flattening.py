@@ -29,17 +29,16 @@ from sapwood._rules.limits import has_room_for, watch_descent
 from sapwood._rules.split import AdmitValue, decide, pins_in_class, pins_of
 from sapwood._tables import remember
 
-_ROOM_TO_KEEP = 800
-
-# The pattern is irregular, so that no cycle, whatever its length, can keep step with it.
-is_time_to_watch = itertools.cycle([n * n % 251 < 16 for n in range(251)]).__next__
-
-
+_ROOM_TO_KEEP = 800  # These are levels of recursion.
+_MOST_SPLITS = 256
 _MOST_PROOFS = 1 << 18
 _DEEPEST = 4
 _MOST_BYTES = 1 << 16
 _LONGEST_TEXT_IN_TOKEN = 256
-_MOST_SPLITS = 256
+
+# The twin cannot tell how deep JAX has gone, so it looks for a cycle on about one flatten in
+# sixteen. The pattern is irregular, so that no cycle, whatever its length, can keep step with it.
+is_time_to_watch = itertools.cycle([n * n % 251 < 16 for n in range(251)]).__next__
 
 
 def restore_recursion_budget() -> None:
