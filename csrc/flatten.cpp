@@ -143,7 +143,8 @@ void flatten_once(NodeClass& node_class, PyObject* obj, uint64_t missed, Flatten
   for (const Layout::Attribute& attribute : layout.attributes) {
     PyObject*& value = attributes.values[index++];
     Site site{layout.cls, attribute.name, obj};
-    if (decide(attribute.role, value, node_class.admit_value, site, attributes.traced_names, pins)) {
+    if (decide(attribute.role, value, node_class.admit_value, site, attributes.traced_names,
+               pins)) {
       out.children.push_back(std::exchange(value, callbacks.child.ptr()));
     }
   }

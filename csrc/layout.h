@@ -1,6 +1,6 @@
 // A layout lists the attributes that an instance keeps, in leaf order, each with its role.
 //
-// Python makes one for each class and attribute set, in `sapwood._declare.layouts`. This is the
+// Python makes one for each class and attribute set, in `sapwood._declare.registry`. This is the
 // same table in a form that the core can read quickly. It reads CPython's descriptors to locate
 // slots.
 #pragma once

@@ -56,7 +56,8 @@ class NodeClass {
   // Forgets every order, because the class's rules have changed.
   void declare_again(nb::object find_order);
 
-  const nb::object admit_value, admit_instance, keep_order;  // These are `sapwood._backend.interface.Hooks`.
+  const nb::object admit_value, admit_instance,
+      keep_order;               // These are `sapwood._backend.interface.Hooks`.
   const nb::object pins_by_id;  // This dict has the pins of this class's instances.
 
   // `held` keeps the values alive.

@@ -1,7 +1,7 @@
 """The contract that both backends keep. mypy checks the twin against it, and the tests both.
 
 A backend is told about a class through `declare`, and gets everything else that it needs from the
-layers above as an argument. The words used here are in the glossary of `docs/architecture.md`.
+layers above as an argument. The words used here are explained in `docs/architecture.md`.
 
 A backend walks a tree by itself, which is what makes a plan fast. If that walk ever differed from
 JAX's, as it would for a program that makes `int` a node, values would change places unnoticed. So
