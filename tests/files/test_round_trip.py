@@ -588,3 +588,18 @@ def test_a_fresh_process_needs_only_the_classes_and_imports_nothing(tmp_path):
     lines = run_script(tmp_path, loading, SAPWOOD_BACKEND=other).splitlines()
     assert "Import lines" in lines[0] and "register_model(Line)" in lines[1]
     assert (lines[2], lines[-1]) == ("loaded set()", "[2.] ['fwhm']")
+
+
+def test_a_disk_error_that_only_an_early_sync_hears_of(folder, monkeypatch):
+    has_failed = threading.Event()
+
+    def fail_once(descriptor):
+        if not has_failed.is_set():
+            has_failed.set()
+            raise OSError(5, "Input/output error")
+
+    monkeypatch.setattr(os, "fsync", fail_once)
+    monkeypatch.setattr(disk, "_write_archive", lambda *_: has_failed.wait(60))
+    with pytest.raises(OSError, match=r"Input/output error.*fit\.npz"):
+        sw.save(folder / "fit.npz", [1.0])
+    assert not list(folder.iterdir())

@@ -78,15 +78,15 @@ def stack(trees: Iterable[_Tree]) -> _Tree:
     root = Cursor(trees[0])
     leaves = root.leaves()
     plan = plan_for(trees[0])
-    leaves_of, table = _compat.own_flatten(plan.leaves), []
+    table: list[Any] = _compat.own_flatten(list)(map(plan.leaves, trees))
     for index, tree in enumerate(trees):
-        row = leaves_of(tree)
-        if row is None and (row := leaves_by_name(root, tree)) is None:
+        if table[index] is None:
+            table[index] = leaves_by_name(root, tree)
+        if table[index] is None:
             raise StructureError(
                 f"Cannot stack tree 0 with tree {index}, since only leaves may differ:"
                 + structural_summary(trees[0], tree)
             )
-        table.append(row)
     columns = list(map(_stack_column, zip(*table, strict=True), leaves))
     stacked: _Tree = rebuilding.rebuilder(root, plan.rebuild)(columns)
     return stacked

@@ -347,9 +347,11 @@ class _Reduce(hooks.WrappedMethod):
         cls = type(obj)
         reduced = self.following(obj, cls)(protocol)
         # A class's own method may call its base's, and then only the outermost wrapper adds them.
-        members = (vars(base).get(self.name) for base in cls.__mro__)
-        outermost = next((each for each in members if isinstance(each, _Reduce)), self)
-        if outermost is not self or cls not in registered or isinstance(reduced, str):
+        if self.owner is not cls:
+            members = (vars(base).get(self.name) for base in cls.__mro__)
+            if next((each for each in members if isinstance(each, _Reduce)), self) is not self:
+                return reduced
+        if cls not in registered or isinstance(reduced, str):
             return reduced
         options = _carried_options(cls, introspection.stored_attributes(obj).values())
         carried = cls, options, split.pins_of(obj)

@@ -13,6 +13,7 @@ import os
 import platform
 import shutil
 import sys
+import threading
 import tokenize
 import tomllib
 import zipfile
@@ -46,7 +47,8 @@ _DOCUMENT = "$sapwood"
 _ALIGNMENT = 64
 """JAX on a CPU takes over an array that is aligned to this, and would copy any other."""
 
-_CHUNK, _BLOCK = 2**18, 2**23
+_CHUNK = 2**18
+_SECONDS_BETWEEN_SYNCS = 0.002
 _DAMAGE = (zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, OSError, RuntimeError)
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
 
@@ -80,7 +82,8 @@ def write(path: str, document: dict[str, Any], arrays: Mapping[str, Array] | Non
             if arrays is None:
                 file.write(text)
             else:
-                _write_archive(file, {_DOCUMENT: np.array(text), **arrays})
+                with _syncing_meanwhile(file):
+                    _write_archive(file, {_DOCUMENT: np.array(text), **arrays})
     except OSError as error:  # The user has never heard of the draft.
         raise OSError(error.errno, error.strerror or str(error), path) from None
 
@@ -104,7 +107,7 @@ def _laid_out(value: Any, indent: str, levels: int) -> str:
 
 
 def _write_archive(file: IO[bytes], arrays: Mapping[str, Array]) -> None:
-    """`np.savez` would copy each chunk, and leave all of the disk's work to the final sync."""
+    """`np.savez` would copy each chunk on its way into the zip."""
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
@@ -114,15 +117,33 @@ def _write_archive(file: IO[bytes], arrays: Mapping[str, Array]) -> None:
                 npy.write_array_header_1_0(member, npy.header_data_from_array_1_0(array))
                 data = array.reshape(-1).view(np.uint8).data
                 for start in range(0, len(data), _CHUNK):
-                    if start and not start % _BLOCK:
-                        _hurry_last_block(file)
                     member.write(data[start : start + _CHUNK])
 
 
-def _hurry_last_block(file: IO[bytes]) -> None:
-    """On this advice Linux starts to write the block to the disk, and does not wait for it."""
-    with contextlib.suppress(AttributeError, OSError):  # Not every system takes advice.
-        os.posix_fadvise(file.fileno(), file.tell() - _BLOCK, _BLOCK, os.POSIX_FADV_DONTNEED)
+@contextlib.contextmanager
+def _syncing_meanwhile(file: IO[bytes]) -> Iterator[None]:
+    """Keeps the disk busy while checksums are computed, so that the last sync has little to do."""
+    is_written = threading.Event()
+    errors: list[OSError] = []  # The system reports a failed write to one sync only.
+
+    def sync() -> None:
+        try:
+            while not is_written.wait(_SECONDS_BETWEEN_SYNCS):
+                os.fsync(file.fileno())
+        except OSError as error:
+            errors.append(error)
+
+    helper = threading.Thread(target=sync, daemon=True)
+    try:
+        with contextlib.suppress(RuntimeError):  # Python starts no thread in an `atexit` hook.
+            helper.start()
+        yield
+    finally:
+        is_written.set()
+        if helper.is_alive():
+            helper.join()
+    if errors:
+        raise errors[0]
 
 
 @contextlib.contextmanager

@@ -168,7 +168,13 @@ class Cursor:
 
     def walk(self, not_below: "Container[Cursor]" = ()) -> "Iterator[Cursor]":
         """This cursor and all below it, in leaf order. Static values are not opened."""
-        return contents.walk(self, lambda at: None if at.is_static or at in not_below else at.inner)
+        # Each place has a cursor of its own, so this spares the record that `contents.walk` keeps.
+        pending = [self]
+        while pending:
+            cursor = pending.pop()
+            yield cursor
+            if not cursor.is_static and cursor not in not_below and (inner := cursor.inner):
+                pending += reversed(inner)
 
     def leaves(self) -> "list[Cursor]":
         return [cursor for cursor in self.walk() if not cursor.is_static and cursor.inner is None]

@@ -140,6 +140,8 @@ def matches(
             yield cursor, states.pop(len(selectors))
             if not nested:
                 continue
+        if not cursor.inner:
+            continue
         reached: dict[Cursor, dict[int, tuple[int, ...]]] = {}
         for state, ends in states.items():
             selector = selectors[state]
