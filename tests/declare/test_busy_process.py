@@ -8,6 +8,7 @@ from support import leaves, profile, rebuilt, run_script
 
 import sapwood as sw
 from sapwood._declare import codec
+from sapwood._tables import registry_lock
 
 COMMIT = ("_commit", "_register_new")
 
@@ -16,7 +17,10 @@ def interrupt(register, moment):
     """Ctrl-C arrives at this call or return, counted from when the registry is first changed."""
     events = []
 
-    def count(frame, event, _):
+    def count(frame, event, function):
+        # Python looks for a signal only after a C call, so none can keep a lock from its release.
+        if event == "c_call" and function.__name__ == "__exit__":
+            return
         if events or frame.f_code.co_name in COMMIT:
             events.append(event)
             if len(events) == moment:
@@ -48,6 +52,7 @@ def test_ctrl_c_at_any_moment_of_a_registration(make):
     for moment in sorted({*range(1, 120), *range(1, moments, 7)}):  # JAX is told early on.
         obj, register = make(f"Stopped{make.__name__}{moment}")
         interrupt(register, moment)
+        assert not registry_lock._is_owned()
         assert leaves(obj) in ([1.0], [obj])  # It is registered with its options, or not at all.
         register()
         assert (leaves(obj), rebuilt(obj).step) == ([1.0], 2.0)

@@ -44,7 +44,7 @@ is_time_to_watch = itertools.cycle([n * n % 251 < 16 for n in range(251)]).__nex
 def restore_recursion_budget() -> None:
     """Give back what earlier errors have lost, as `csrc/descent.h` explains, once room is short.
 
-    Python itself has no way to do that, and a dozen refused cycles would leave the thread unusable.
+    Python itself has no way to do that, and some 30 refused cycles would leave the thread unusable.
     """
     for _ in range(_ROOM_TO_KEEP):
         if has_room_for(_ROOM_TO_KEEP):
