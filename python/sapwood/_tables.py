@@ -2,6 +2,7 @@
 
 There are two locks. A fork waits for both, so a child never inherits half a change, nor a lock that
 no thread of its own will release. Whoever needs both takes them in the order in which they stand.
+Take them with `holding`, and never with a `with` statement.
 """
 
 import contextlib
@@ -10,9 +11,10 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 _Value = TypeVar("_Value")
+_Arguments = ParamSpec("_Arguments")
 
 registry_lock = threading.RLock()
 """Whoever registers a class, or changes its rules, holds this. Users' code may run under it."""
@@ -27,18 +29,44 @@ if hasattr(os, "register_at_fork"):  # Windows cannot fork.
         )
 
 
+def holding(
+    lock: "threading.RLock",
+) -> Callable[[Callable[_Arguments, _Value]], Callable[_Arguments, _Value]]:
+    """Decorate a function, so that it runs under the lock.
+
+    On Python 3.14, a Ctrl-C just after `with lock:` has taken the lock keeps it for good, and every
+    other thread then waits for ever. That is CPython's issue 148874.
+    """
+
+    def decorate(work: Callable[_Arguments, _Value]) -> Callable[_Arguments, _Value]:
+        @functools.wraps(work)
+        def locked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Value:
+            try:
+                lock.acquire()
+                return work(*args, **kwargs)
+            finally:
+                try:  # noqa: SIM105  Ctrl-C could stop `suppress`, which is written in Python.
+                    lock.release()
+                except RuntimeError:
+                    pass  # The wait for another thread was interrupted, so the lock was not taken.
+
+        return locked
+
+    return decorate
+
+
+@holding(registry_lock)
 def see_through(change: Callable[[], object]) -> None:
     """Change the registry. If that is interrupted, start again, and only then raise.
 
     JAX cannot forget a class, so a change that has begun can only be finished. Each of its steps
     must therefore be safe to repeat.
     """
-    with registry_lock:
-        try:
-            change()
-        except BaseException:
-            change()
-            raise
+    try:
+        change()
+    except BaseException:
+        change()
+        raise
 
 
 def lockless_cached_property(method: Callable[[Any], _Value]) -> functools.cached_property[_Value]:

@@ -18,8 +18,8 @@ def interrupt(register, moment):
     events = []
 
     def count(frame, event, function):
-        # Python looks for a signal only after a C call, so none can keep a lock from its release.
-        if event == "c_call" and function.__name__ == "__exit__":
+        # Python looks for a signal only after a C call, so none comes just before these two.
+        if event == "c_call" and function.__name__ in ("acquire", "release"):
             return
         if events or frame.f_code.co_name in COMMIT:
             events.append(event)
@@ -58,6 +58,30 @@ def test_ctrl_c_at_any_moment_of_a_registration(make):
         assert (leaves(obj), rebuilt(obj).step) == ([1.0], 2.0)
         assert jax.jit(lambda o: o.x).eval_shape(obj).shape == ()
         assert "#" not in codec._serialized_name(type(obj))
+
+
+def test_real_signals_leave_no_lock_held_and_no_thread_sealed(tmp_path):
+    script = """
+        import gc, random, signal, sys
+        from sapwood._replay import sandbox
+        from sapwood._rules.classes import await_registration
+        from sapwood._tables import registry_lock, table_lock
+
+        gc.disable()  # JAX's callback in a collection would swallow the interruption.
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for _ in range(500):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(2e-5, 2e-4))
+                while True:
+                    await_registration()
+                    sandbox.sealed(int)
+            except KeyboardInterrupt:
+                assert not (registry_lock._is_owned() or table_lock._is_owned())
+                assert not sandbox.is_replaying()
+        sandbox.sealed(int)
+        print("restored", sys.stdout is sys.__stdout__)
+    """
+    assert "restored True" in run_script(tmp_path, script)
 
 
 @pytest.mark.parametrize("stopped_in", ["_inside", "_declare_to_backend", "change"])

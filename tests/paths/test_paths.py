@@ -236,6 +236,14 @@ def test_annotations_are_axes_shardings_and_tangents():
     )
 
 
+@pytest.mark.parametrize("xp", [np, jnp])
+@pytest.mark.parametrize("path", ["z[1].real", "z.real[1]"])
+def test_a_path_names_half_of_a_complex_number(xp, path):
+    tree = {"z": xp.array([1 + 2j, 3 + 4j])}
+    assert sw.get(tree, path) == 3
+    assert sw.update(tree, {path: 9.0})["z"].tolist() == [1 + 2j, 9 + 4j]
+
+
 def test_a_path_into_an_array_says_where_it_ends():
     with raises(sw.PathError, "'a.w[1]'", "a.w is an array", "whole array"):
         sw.annotate(Bag(a=Bag(w=arr(1, 2))), {"a.w[1]": 5.0})

@@ -29,7 +29,7 @@ from sapwood._errors import FormatError, StaticValueError, StructureError, brief
 from sapwood._rules import classes, dict_order, introspection, leaves, roles, static_keys
 from sapwood._steps import attribute, step_for_key
 from sapwood._stored import stable
-from sapwood._tables import registry_lock
+from sapwood._tables import holding, registry_lock
 
 Entry = tuple[str, tuple[int, ...], bool] | None
 """A leaf's buffer, shape and weak type, or None if it stays a leaf. This form is stored."""
@@ -87,9 +87,12 @@ def _fine_points(treedef: Any) -> tuple[Any, ...]:
 @stable("packing")
 def packing_for(treedef: Any, entries: tuple[Entry, ...]) -> Packing:
     teach_flax()  # A program may use `Packed`, and never register a class.
-    key = treedef, entries, _fine_points(treedef)
-    with registry_lock:  # Comparing keys may run a user's code.
-        return _packings.get(key) or _packings.setdefault(key, Packing(treedef, entries))
+    return _interned_packing((treedef, entries, _fine_points(treedef)))
+
+
+@holding(registry_lock)  # Comparing keys may run a user's code.
+def _interned_packing(key: tuple[Any, tuple[Entry, ...], Any]) -> Packing:
+    return _packings.get(key) or _packings.setdefault(key, Packing(*key[:2]))
 
 
 VERSION = 1

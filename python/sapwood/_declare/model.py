@@ -30,7 +30,7 @@ from sapwood._rules.roles import (
     Option,
     is_sapwood_dataclass,
 )
-from sapwood._tables import registry_lock, see_through
+from sapwood._tables import holding, registry_lock, see_through
 
 _Model = TypeVar("_Model")
 _Names = str | Iterable[str]
@@ -189,8 +189,11 @@ def _takes_any_attribute(cls: type) -> bool:
     return init is None or bool(init.__code__.co_flags & inspect.CO_VARKEYWORDS)
 
 
-def _register(survey: Survey) -> None:
-    """Check all that the survey found, and only then register it."""
+@holding(registry_lock)
+def _register(model: object, given: Mapping[Option, Any], opaque: Any, derives_all: bool) -> None:
+    """Check all that a survey finds, and only then register it."""
+    survey = Survey(_requests(given), _opaque_classes(opaque), derives_all)
+    survey.walk(model)
     options = _options_by_class(survey.requests, survey.attributes)
     survey.raise_refusal()
     _refuse_wide_names(survey.requests, options, survey.named)
@@ -291,10 +294,7 @@ def register_model(
         "derived": names,
         "transient": transient,
     }
-    with registry_lock:
-        survey = Survey(_requests(given), _opaque_classes(opaque), derives_all=derived is True)
-        survey.walk(model)
-        _register(survey)
+    _register(model, given, opaque, derives_all=derived is True)
     codec.teach_flax()
     return model
 

@@ -41,7 +41,7 @@ from sapwood._rules.roles import (
     keep_marker,
 )
 from sapwood._stored import stable
-from sapwood._tables import registry_lock, remember, see_through
+from sapwood._tables import holding, registry_lock, remember, see_through
 
 _DictOrders = tuple[tuple[Any, Orders], ...]
 """Those attributes that hold a dict that is not sorted, each with the orders of its dicts."""
@@ -71,12 +71,12 @@ def has_instance_dict(cls: type) -> bool:
     return core.has_instance_dict(cls)
 
 
+@holding(registry_lock)
 def register(cls: type) -> Registration | None:
     """Make the class a node, unless it is one. The result is None if someone else made it one."""
-    with registry_lock:
-        if not (cls in registered or classes.is_foreign(cls)):
-            see_through(functools.partial(_register_new, cls))
-        return registered.get(cls)
+    if not (cls in registered or classes.is_foreign(cls)):
+        see_through(functools.partial(_register_new, cls))
+    return registered.get(cls)
 
 
 def _register_new(cls: type) -> None:
@@ -100,16 +100,20 @@ def register_surveyed(cls: type, survey: Survey) -> Registration | None:
     return registration
 
 
+@holding(registry_lock)
+def _register_classes_in(owner: Any, name: Any, value: Any) -> None:
+    survey = Survey()
+    survey.walk_attribute(owner, name, value)
+    survey.raise_refusal()
+    survey.raise_failure()
+    see_through(lambda: [register_surveyed(cls, survey) for cls in survey.attributes])
+
+
 def admit_value(owner: Any, name: Any, value: Any) -> int:
     """Register the new classes in an attribute, check what is suspect, and give its `Holds`."""
     holds = contents.scan(value)
     if holds & Holds.UNREGISTERED:
-        with registry_lock:
-            survey = Survey()
-            survey.walk_attribute(owner, name, value)
-            survey.raise_refusal()
-            survey.raise_failure()
-            see_through(lambda: [register_surveyed(cls, survey) for cls in survey.attributes])
+        _register_classes_in(owner, name, value)
         holds = contents.scan(value)
     if holds & Holds.SUSPECT:
         diagnosis.look_at_value(owner, name, value)
@@ -162,14 +166,15 @@ def _find_order(known: dict[Any, Any], names: Sequence[Any], obj: Any) -> Attrib
     return remember(known, names, _order_for(type(obj), names), _KEPT_ORDERS)
 
 
+@holding(registry_lock)
 def reset_family(cls: type) -> None:
     """Work the rules out again for the class and its subclasses, whose options have changed."""
-    with registry_lock:
-        for member in filter(registered.__contains__, introspection.family(cls)):
-            registered[member].forget_rules()
-            _declare_to_backend(member)
+    for member in filter(registered.__contains__, introspection.family(cls)):
+        registered[member].forget_rules()
+        _declare_to_backend(member)
 
 
+@holding(registry_lock)
 def add_options(
     registration: Registration, options: Mapping[str, Option], factories: Mapping[str, Factory]
 ) -> None:
@@ -180,12 +185,12 @@ def add_options(
             _Reduce.install(registration.cls)
         reset_family(registration.cls)
 
-    with registry_lock:
-        is_known = options.items() <= registration.own_options.items()
-        if not (is_known and factories.items() <= registration.own_factories.items()):
-            see_through(change)
+    is_known = options.items() <= registration.own_options.items()
+    if not (is_known and factories.items() <= registration.own_factories.items()):
+        see_through(change)
 
 
+@holding(registry_lock)
 def _layout_for(
     cls: type, names: tuple[Any, ...], roles: tuple[Role, ...], orders: _DictOrders = ()
 ) -> Layout:
@@ -196,30 +201,29 @@ def _layout_for(
     after_rebuild = Reorder(orders, after_rebuild) if orders else after_rebuild
     slots = tuple(introspection.slot_for(cls, name) for name in names)
     identity = (cls, names, roles, shown, slots, after_rebuild)
-    with registry_lock:
-        layout = _layouts.get(identity)
-        if layout is None:
-            keys = tuple(map(_key, shown))
-            layout = core.make_layout(cls, names, roles, keys, slots, after_rebuild, _reduce_aux)
-            _layouts[identity] = layout
-        if rules.learnt:
-            layout.on_tracers = proof.note_rebuilt_under_trace
-        return layout
+    layout = _layouts.get(identity)
+    if layout is None:
+        keys = tuple(map(_key, shown))
+        layout = core.make_layout(cls, names, roles, keys, slots, after_rebuild, _reduce_aux)
+        _layouts[identity] = layout
+    if rules.learnt:
+        layout.on_tracers = proof.note_rebuilt_under_trace
+    return layout
 
 
+@holding(registry_lock)
 def _order_for(cls: type, stored: Sequence[Any]) -> AttributeOrder:
     """How to read an instance that stores these names: those of its slots, then its dict's."""
-    with registry_lock:
-        rules = classes.rules_of(cls).for_names(stored)
-        position = {name: index for index, name in enumerate(stored)}
-        traced_names_at = position.pop(TRACED_NAMES, -1)
-        roles = {n: role for n in position if (role := rules.role_of(n)) is not Role.TRANSIENT}
-        names = tuple(rules.in_leaf_order(tuple(roles)))
-        layout = _layout_for(cls, names, tuple(roles[name] for name in names))
-        watch = proof.watch_for(rules, position)
-        watched = tuple(position[name] for name in watch.names) if watch else ()
-        places = tuple(position[name] for name in names)
-        return AttributeOrder(layout, places, traced_names_at, watch, watched)
+    rules = classes.rules_of(cls).for_names(stored)
+    position = {name: index for index, name in enumerate(stored)}
+    traced_names_at = position.pop(TRACED_NAMES, -1)
+    roles = {n: role for n in position if (role := rules.role_of(n)) is not Role.TRANSIENT}
+    names = tuple(rules.in_leaf_order(tuple(roles)))
+    layout = _layout_for(cls, names, tuple(roles[name] for name in names))
+    watch = proof.watch_for(rules, position)
+    watched = tuple(position[name] for name in watch.names) if watch else ()
+    places = tuple(position[name] for name in names)
+    return AttributeOrder(layout, places, traced_names_at, watch, watched)
 
 
 def with_orders(aux: Aux, orders: _DictOrders) -> Aux:
@@ -314,28 +318,26 @@ def _is_worker() -> bool:
     return multiprocessing.parent_process() is not None
 
 
+@holding(registry_lock)
 def _adopt(cls: type, pickled: Mapping[str, Any], is_named: bool = False) -> None:
     """Register a class that a pickle names, if that is possible.
 
     A program's own `register_model` outranks the options in a file that it opens. A worker takes
     them all the same, since its parent may have added them after the class was defined.
     """
-    with registry_lock:
-        is_named = is_named or "named" in pickled
-        if cls not in registered and (
-            is_sapwood_dataclass(cls) or classes.can_register(cls, is_named)
-        ):
-            register(cls)
-        if not (registration := registered.get(cls)) or not pickled:
-            return
-        # Whatever the options are here, a stored instance that lacks these must not lose them.
-        classes.adopt_findings(cls, pickled)
-        if not registration.declared_by or _is_worker():
-            facts = classes.facts_of(cls)
-            registration.opaque_names.update(pickled.get("opaque", ()))
-            registration.is_built_per_sample |= "built_per_sample" in pickled
-            options, factories = (pickled.get(name, {}) for name in ("options", "factories"))
-            add_options(registration, options | facts.options, factories | facts.factories)
+    is_named = is_named or "named" in pickled
+    if cls not in registered and (is_sapwood_dataclass(cls) or classes.can_register(cls, is_named)):
+        register(cls)
+    if not (registration := registered.get(cls)) or not pickled:
+        return
+    # Whatever the options are here, a stored instance that lacks these must not lose them.
+    classes.adopt_findings(cls, pickled)
+    if not registration.declared_by or _is_worker():
+        facts = classes.facts_of(cls)
+        registration.opaque_names.update(pickled.get("opaque", ()))
+        registration.is_built_per_sample |= "built_per_sample" in pickled
+        options, factories = (pickled.get(name, {}) for name in ("options", "factories"))
+        add_options(registration, options | facts.options, factories | facts.factories)
 
 
 class _Reduce(hooks.WrappedMethod):

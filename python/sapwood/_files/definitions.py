@@ -32,7 +32,7 @@ from sapwood._errors import FormatError, brief
 from sapwood._files import numbers
 from sapwood._rules import classes, introspection
 from sapwood._rules.constructors import constructor_of
-from sapwood._tables import registry_lock
+from sapwood._tables import holding, registry_lock
 
 PARTIALS: Final[dict[str, Any]] = {"Partial": jax.tree_util.Partial, "partial": functools.partial}
 
@@ -167,10 +167,10 @@ class Definitions:
         orders = {"orders": said["orders"]} if "orders" in said else {}
         return registry.load_aux(cls, orders, keys, statics)
 
+    @holding(registry_lock)
     def adopt_learnt(self) -> None:
-        with registry_lock:
-            for cls, findings in self.learnt:
-                classes.adopt_findings(cls, findings)
+        for cls, findings in self.learnt:
+            classes.adopt_findings(cls, findings)
 
     def code(self, value: Any) -> Any:
         """The codec's list. It is read back at once, since a file that cannot open is of no use."""

@@ -416,8 +416,8 @@ def _in_a_loop(player: Replayer, inputs: _Inputs, shapes: _Numbers, name: Any) -
     if not size:  # One made-up sample shows the forms.
         types = (jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype) for x in columns)
         columns = list(map(_stand_in, types, map(recipe.example.get, shapes)))
-    with sandbox.sealed:
-        rows = [_for_row(player, inputs, shapes, name, row) for row in zip(*columns, strict=True)]
+    samples = zip(*columns, strict=True)
+    rows = sandbox.sealed(lambda: [_for_row(player, inputs, shapes, name, row) for row in samples])
     first, stacked = rows[0], {}
     for each, form in first.made.items():
         values = [row.made.get(each, ABSENT) for row in rows]

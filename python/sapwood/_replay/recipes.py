@@ -176,17 +176,21 @@ def _new_recipe(
 ) -> Recipe:
     cls = type(obj)
     traced = {name for name, each in signature.items() if each is _TRACED}
-    _studying.classes.add(cls)
-    try:
-        with sandbox.sealed, _compat.outside_any_trace():
+
+    def find() -> Recipe:
+        with _compat.outside_any_trace():
             if like and _can_share(like, cls, kept):
                 return like
-            recipe = _study(obj, rules, kept, traced)
+            return _study(obj, rules, kept, traced)
+
+    try:
+        _studying.classes.add(cls)
+        recipe = sandbox.sealed(find)
     except (RecursionError, contents.TooDeep):  # The flatten will say where the model is too deep.
         return Recipe(Arguments({}, {}), can_run=False, is_provisional=True)
     finally:
         _studying.classes.discard(cls)
-    if not (recipe.problem or recipe.is_provisional):
+    if not (recipe is like or recipe.problem or recipe.is_provisional):
         _adopt(obj, recipe, rules)
     return recipe
 

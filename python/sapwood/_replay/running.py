@@ -193,13 +193,16 @@ class Run(NamedTuple):
 def attempt(action: Callable[[], object], is_far_fetched: bool = False) -> BaseException | None:
     """Run users' code in the sandbox, and return what it raises."""
     limit = sandbox.at_most(_MOST_LINES) if is_far_fetched else contextlib.nullcontext()
-    with sandbox.sealed:
+
+    def run() -> BaseException | None:
         try:
             with limit:
                 action()
         except (Exception, SystemExit, sandbox.Stopped) as error:
             return sandbox.Stopped(deed) if (deed := sandbox.take_deed()) else error
         return sandbox.Stopped(deed) if (deed := sandbox.take_deed()) else None
+
+    return sandbox.sealed(run)
 
 
 def run(

@@ -15,12 +15,14 @@ import threading
 import types
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from sapwood._tables import table_lock
+from sapwood._tables import holding, table_lock
+
+_Value = TypeVar("_Value")
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
 _DEEDS = {
@@ -45,17 +47,17 @@ class Stopped(BaseException):
 
 
 class _Thread(threading.local):
-    depth = 0
+    is_sealed = False
     deed: str | None = None
     shifts_seeds = False
 
 
 _here = _Thread()
-_replaying = 0
+_replaying_threads: set[int] = set()
 
 
 def is_replaying() -> bool:
-    return _here.depth > 0
+    return _here.is_sealed
 
 
 def take_deed() -> str | None:
@@ -78,7 +80,7 @@ def _guard(event: str, args: tuple[Any, ...]) -> None:
     # A number that is tried as an argument must not be opened, and closed, as a file descriptor.
     opens = event == "open" and (args[2] & _WRITING or isinstance(args[0], int))
     deed = "writes a file" if opens else _FORBIDDEN.get(event)
-    if deed and _here.depth and not (args and _is_harmless(event, args[0])):
+    if deed and _here.is_sealed and not (args and _is_harmless(event, args[0])):
         _here.deed = deed
         raise Stopped(deed)
 
@@ -101,7 +103,7 @@ class _Muted:
         self.stream = stream
 
     def write(self, text: str) -> Any:
-        return len(text) if _here.depth else self.stream.write(text)
+        return len(text) if _here.is_sealed else self.stream.write(text)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)
@@ -117,18 +119,21 @@ _undo: list[Any] = []
 
 
 def _patch() -> None:
-    _audit_hook().__setstate__((_guard, (), None, None))
+    _unpatch()  # A Ctrl-C may have left the last replay's patches behind.
     # `catch_warnings` would mute every thread. From Python 3.14 a context may have its own filters.
     filters: Any = getattr(warnings, "_get_filters", lambda: warnings.filters)()
-    filters.insert(0, _IGNORE)
     handle = logging.Logger.handle
     _undo[:] = filters, handle, sys.dont_write_bytecode
-    logging.Logger.handle = lambda *args: _here.depth or handle(*args)  # type: ignore[method-assign, assignment]
+    _audit_hook().__setstate__((_guard, (), None, None))
+    filters.insert(0, _IGNORE)
+    logging.Logger.handle = lambda *args: _here.is_sealed or handle(*args)  # type: ignore[method-assign, assignment]
     sys.stdout, sys.stderr = sys.stdout and _Muted(sys.stdout), sys.stderr and _Muted(sys.stderr)
     sys.dont_write_bytecode = True
 
 
 def _unpatch() -> None:
+    if not _undo:
+        return
     filters, logging.Logger.handle, sys.dont_write_bytecode = _undo  # type: ignore[method-assign]
     if type(sys.stdout) is _Muted:
         sys.stdout = sys.stdout.stream
@@ -137,31 +142,37 @@ def _unpatch() -> None:
     if _IGNORE in filters:
         filters.remove(_IGNORE)
     _audit_hook().__setstate__((operator.is_, (), None, None))
+    _undo.clear()
 
 
-class _Sealed:
-    """This context mutes the running thread, and stops it short of files, processes and sockets."""
-
-    def __enter__(self) -> None:
-        global _replaying
-        if not _here.depth:
-            with table_lock:
-                if not _replaying:
-                    _patch()
-                _replaying += 1
-        _here.depth += 1
-
-    def __exit__(self, *_: object) -> None:
-        global _replaying
-        _here.depth -= 1
-        if not _here.depth:
-            with table_lock:
-                _replaying -= 1
-                if not _replaying:
-                    _unpatch()
+@holding(table_lock)
+def _join() -> None:
+    if not _replaying_threads:
+        _patch()
+    _replaying_threads.add(threading.get_ident())
 
 
-sealed = _Sealed()
+@holding(table_lock)
+def _leave() -> None:
+    _replaying_threads.discard(threading.get_ident())
+    if not _replaying_threads:
+        _unpatch()
+
+
+def sealed(work: Callable[[], _Value]) -> _Value:
+    """Do the work with the thread muted, and stop it short of files, processes and sockets.
+
+    This is no context manager, because a Ctrl-C in one could leave the thread sealed for good.
+    """
+    if _here.is_sealed:
+        return work()
+    try:
+        _join()
+        _here.is_sealed = True
+        return work()
+    finally:
+        _here.is_sealed = False
+        _leave()
 
 
 class KeptRandomState:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from sapwood._errors import DeclarationError, type_name
-from sapwood._tables import table_lock
+from sapwood._tables import holding, table_lock
 
 
 class Adapter:
@@ -62,9 +62,13 @@ def register_adapter(adapter: Adapter) -> None:
             f"register_adapter was given a {type_name(adapter)}. "
             "Pass an instance of a subclass of sapwood.adapters.Adapter."
         )
-    with table_lock:
-        if adapter not in _adapters:  # The built-in ones go last, so that a user's can replace one.
-            _adapters[:] = sorted([*_adapters, adapter], key=lambda each: each._awaited_package)
+    _add(adapter)
+
+
+@holding(table_lock)
+def _add(adapter: Adapter) -> None:
+    if adapter not in _adapters:  # The built-in ones go last, so that a user's can replace one.
+        _adapters[:] = sorted([*_adapters, adapter], key=lambda each: each._awaited_package)
 
 
 def _is_imported(package: str) -> bool:

@@ -14,7 +14,7 @@ import jax
 from sapwood import _compat
 from sapwood._rules import adapters, introspection, leaves, roles
 from sapwood._rules.roles import ClassFacts, ClassRules, Factory, Option
-from sapwood._tables import lockless_cached_property, registry_lock, see_through
+from sapwood._tables import holding, lockless_cached_property, registry_lock, see_through
 
 
 class Findings:
@@ -162,10 +162,9 @@ def opaque_names_in(owner: type) -> set[str]:
     return {name for base in _registered_bases(owner) for name in base.opaque_names}
 
 
+@holding(registry_lock)
 def await_registration() -> None:
     """Wait for any thread that has told JAX of a class, but has yet to tell the backend."""
-    with registry_lock:
-        pass
 
 
 def is_named_opaque(cls: type, owner: type = object) -> bool:
@@ -184,10 +183,10 @@ def is_opaque(cls: type, owner: type = object) -> bool:
     )
 
 
+@holding(registry_lock)
 def is_foreign(cls: type) -> bool:
     """Whether someone else has registered the class with JAX."""
-    with registry_lock:
-        return cls not in registered and _compat.is_node_class(cls)
+    return cls not in registered and _compat.is_node_class(cls)
 
 
 def is_value_class(cls: type) -> bool:

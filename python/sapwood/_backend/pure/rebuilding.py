@@ -17,7 +17,7 @@ from sapwood._rules import contents, introspection, leaves, limits, split, stati
 from sapwood._rules.contents import TypeCategory, category_of
 from sapwood._rules.leaves import ATOMS
 from sapwood._rules.roles import LOOKS_AT_VALUE, TRACED_NAMES, Role
-from sapwood._tables import table_lock
+from sapwood._tables import holding, table_lock
 
 _NUMERIC = (TypeCategory.ARRAY, TypeCategory.NUMPY_SCALAR)
 
@@ -100,11 +100,21 @@ recent_aux: collections.OrderedDict[Any, Aux] = collections.OrderedDict()
 """Aux data that holds only small atoms, which is safe to keep alive and quick to find."""
 
 
-def _forget(code: int, table: Any = _interned, lock: Any = table_lock) -> None:
-    with lock:  # The defaults are bound early, since the globals may be gone at exit.
-        alive = tuple(ref for ref in table.pop(code, ()) if ref() is not None)
-        if alive:
-            table[code] = alive
+@holding(table_lock)
+def _forget(code: int, table: Any = _interned) -> None:
+    """The table is bound early, since the globals may be gone at exit."""
+    alive = tuple(ref for ref in table.pop(code, ()) if ref() is not None)
+    if alive:
+        table[code] = alive
+
+
+@holding(table_lock)
+def _add_beside(rivals: tuple[weakref.ref[Aux], ...], code: int, fresh: Aux) -> bool:
+    """Add the aux data, unless another thread has changed its rivals in the meantime."""
+    if _interned.get(code, ()) is not rivals:
+        return False
+    _interned[code] = (*rivals, weakref.ref(fresh, lambda _: _forget(code)))
+    return True
 
 
 def _key(value: Any, role: Role, cls: type, name: object, owner: object) -> object:
@@ -127,12 +137,8 @@ def _find_or_add(key: object, fresh: Aux | None) -> Aux | None:
             aux = ref()
             if aux is not None and aux.key == key:
                 return aux
-        if fresh is None:
-            return None
-        with table_lock:
-            if _interned.get(code, ()) is rivals:
-                _interned[code] = (*rivals, weakref.ref(fresh, lambda _: _forget(code)))
-                return fresh
+        if fresh is None or _add_beside(rivals, code, fresh):
+            return fresh
 
 
 class ReadAgain(Exception):
@@ -161,11 +167,15 @@ def remember_aux(key: tuple[Any, ...], aux: Aux) -> Aux:
     """Add to `recent_aux`, unless the key is empty or a text is long."""
     texts = (value for value in aux.values if type(value) in (str, bytes))
     if key and all(len(text) <= _LONGEST_KEPT_TEXT for text in texts):
-        with table_lock:
-            recent_aux[key] = aux
-            if len(recent_aux) > _KEPT_RECENT:
-                recent_aux.popitem(last=False)
+        _add_recent(key, aux)
     return aux
+
+
+@holding(table_lock)
+def _add_recent(key: tuple[Any, ...], aux: Aux) -> None:
+    recent_aux[key] = aux
+    if len(recent_aux) > _KEPT_RECENT:
+        recent_aux.popitem(last=False)
 
 
 def make_aux(layout: Any, values: tuple[Any, ...], /) -> Aux:
