@@ -202,7 +202,8 @@ def describe(tree: Any) -> Description:
         if cursor.is_static:
             count["static"] += 1
         elif cursor.inner is None:
-            count.update(_leaf_counts(cursor.value))
+            for what, how_many in _leaf_counts(cursor.value).items():
+                count[what] += how_many
         elif cursor.inner and contents.is_container(cursor.value):
             continue  # The paths of its items show it.
         dropped = list(_dropped_rows(cursor))
@@ -210,6 +211,8 @@ def describe(tree: Any) -> Description:
             notes[type(cursor.value)] = _on_the_host(cursor)
         if len(rows) < _MOST_ROWS:
             rows += [_row(cursor), *dropped]
-        count.update([row.role for row in dropped], rows=1 + len(dropped))
+        count["rows"] += 1 + len(dropped)
+        for row in dropped:
+            count[row.role] += 1
     footer = [*_totals(count), *filter(None, notes.values())]
     return Description(rows[:_MOST_ROWS], footer)
