@@ -171,7 +171,8 @@ def under_trace() -> bool:
 
 
 @contextmanager
-def _evaluating() -> Iterator[None]:
+def on_its_own() -> Iterator[None]:
+    """Operations in this context belong to no transform and to no mesh."""
     earlier = [each.swap_local(_UNSET) for each in _MESHES]
     try:
         with jax.core.eval_context():
@@ -183,7 +184,7 @@ def _evaluating() -> Iterator[None]:
 
 def outside_any_trace() -> AbstractContextManager[None]:
     """Operations in this context give real arrays. Unlike JAX's own, it works under `shard_map`."""
-    return _evaluating() if under_trace() else nullcontext()
+    return on_its_own() if under_trace() else nullcontext()
 
 
 def is_concrete(value: Any) -> bool:

@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import Bag, Gaussian, Pair, assert_close, both_ways, leaves, raises, warnings_of
+import scipy.optimize
+import scipy.special
+from support import Bag, Gaussian, Pair, assert_close, both_ways, leaves, raises
 
 import sapwood as sw
 
@@ -67,9 +69,9 @@ def test_a_followers_bound_reaches_its_leader(bounds, expected):
         ({"bounds": {"w": (0, 1.5)}}, sw.OptionError, ["w[1] starts at 2", "(0, 1.5)"]),
         ({"bounds": {"*": (5, 6)}}, sw.OptionError, ["a starts", "Also outside: b, w[0], w[1]"]),
         ({"bounds": {"a": (2, 3)}, "fixed": "a"}, sw.OptionError, ["a starts at 1"]),
-        ({"bounds": {"b": (2, 4)}, "tied": {"b": "a"}}, sw.OptionError, ["b, which follows a,"]),
-        ({"bounds": {"a": (0, 1), "b": (1, 4)}, "tied": {"b": "a"}}, sw.OptionError, ["a, b are"]),
-        ({"bounds": {"b": (0, 9)}, "tied": {"b": lambda m: m.a}}, sw.PathError, ["computes b"]),
+        ({"bounds": {"b": (2, 4)}, "tied": {"b": "a"}}, sw.OptionError, ["a (with b) st"]),
+        ({"bounds": {"a": (0, 1), "b": (1, 4)}, "tied": {"b": "a"}}, sw.OptionError, ["(with b)"]),
+        ({"bounds": {"b": (2, 9)}, "tied": {"b": lambda m: m.a}}, sw.OptionError, ["b starts at 1"]),
     ],
 )
 def test_bad_bounds(options, error, words):
@@ -83,7 +85,7 @@ def test_a_pattern_that_takes_in_a_computed_number_checks_its_start():
         return sw.Parameters(Pair(Bag(x=1.0), Bag(x=5.0)), tied=tied, bounds={"*.x": (0, None)})
 
     assert make(2).bounds.tolist() == [[0, INF]]
-    with raises(sw.OptionError, "b.x, which follows a function, starts at -2"):
+    with raises(sw.OptionError, "b.x starts at -2"):
         make(-2)
 
 
@@ -164,23 +166,114 @@ def test_ravel_refuses_a_value_outside_or_gives_nan_under_a_trace():
     assert np.isnan(jax.jit(q.ravel)(Pair(1.0, 3.0))).tolist() == [False, True]
 
 
-def test_a_start_on_a_bound_warns_that_it_could_never_leave():
+@pytest.mark.parametrize("bounds", [(0, None), (None, 0), (0, 1), (-1, 0), (0, 50), (1e-10, 10)])
+@pytest.mark.parametrize("method", ["lm", "trf", "BFGS"])
+def test_a_start_on_a_bound_still_fits(bounds, method):
+    start = bounds[0] if bounds[1] != 0 else 0
+    truth = 0.4 if bounds[1] != 0 else -0.4
+    q = sw.Parameters([float(start)], bounds={0: bounds}).unconstrained()
+    misfit = lambda vector: [(q.unravel(vector)[0] - truth) / 0.1]
+    if method == "BFGS":
+        best = scipy.optimize.minimize(lambda v: misfit(v)[0] ** 2, q.ravel(), method=method).x
+    else:
+        best = scipy.optimize.least_squares(misfit, q.ravel(), method=method).x
+    assert q.unravel(best)[0] == pytest.approx(truth, 1e-4)
+
+
+def test_only_the_start_is_moved_off_its_bound():
     q = sw.Parameters(Pair(1.0, 0.0), bounds={"*": (0, None)}).unconstrained()
-    for ravel in (q.ravel, lambda: q.ravel(Pair(1.0, 0.0))):
-        [message] = warnings_of(ravel)
-        assert message.startswith("b would start on a bound")
-    assert np.isfinite(q.ravel(Pair(0.0, 1.0))).all()
+    for vector in (q.ravel(), q.ravel(Pair(1.0, 0.0)), jax.jit(q.ravel)(Pair(1.0, 0.0))):
+        assert_close(leaves(q.unravel(vector)), [1, 0.01])
+    assert 0 < q.unravel(q.ravel(Pair(0.0, 1.0))).a < 1e-30
 
 
-def test_bounds_too_far_away_for_the_precision_warn():
-    [message] = warnings_of(
-        sw.Parameters(Pair(1.0, 1.0), bounds={"b": (-1e30, 1e30)}).unconstrained
-    )
-    assert "from b that in float64" in message
-    q = sw.Parameters(Pair(1.0, 1.0), bounds={"a": (0, 1e30), "b": (-1e6, 1e6)}).unconstrained()
-    assert_close(leaves(q.unravel(q.ravel())), [1, 1])
-    messages = warnings_of(lambda: q.unravel(jnp.asarray(q.ravel())))
-    assert ["from b that in float32" in m for m in messages] == [True] * (jnp.ones(1).itemsize == 4)
+@pytest.mark.parametrize("start", [0.7, 0.6, 1.1, -3.3, 0.0, 2459000.123, 1e-20])
+@pytest.mark.parametrize("share", [0.3, 0.45, 7.1])
+def test_a_start_midway_is_exactly_zero(start, share):
+    room = share * min(abs(start) or 1, 1)
+    q = sw.Parameters([start], bounds={0: (start - room, start + room)}).unconstrained()
+    assert q.ravel().tolist() == [0] and q.unravel(q.ravel())[0] == pytest.approx(start, 1e-14)
+
+    def traced(x):
+        return sw.Parameters([x], bounds={0: (x - room, x + room)}).unconstrained().ravel()
+
+    if abs(start) < 10:
+        assert jax.jit(traced)(start).tolist() == [0]
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("start", [1e-30, -1e-17, 1e-9, 1e-3, 0.0, 0.9])
+@pytest.mark.parametrize(
+    "bounds", [(-1, 1), (-1e30, 1e30), (-1, 3), (None, 1), (-1e9, None), (-1e-3, 1e30), (-1e20, 2)]
+)
+def test_half_of_a_starts_digits_are_kept_or_it_is_refused(is_compiled, start, bounds):
+    half = np.finfo(jnp.ones(1).dtype if is_compiled else float).eps ** 0.5
+    try:
+        q = sw.Parameters({"flux": start}, bounds={"flux": bounds}).unconstrained()
+        found = (jax.jit(q.unravel) if is_compiled else q.unravel)(q.ravel())["flux"]
+    except sw.OptionError as error:
+        assert "flux starts at" in str(error) and "half of its digits" in str(error)
+        assert bounds != (-1, 1) and (start, bounds) != (0.9, (-1, 3))
+    else:
+        assert abs(found - start) <= 4 * half * (abs(start) or 1)
+
+
+def test_the_map_is_the_one_that_stored_chains_were_made_with():
+    bounds = [(2, None), (None, -0.1), (-3, 0.1), (0.1, 7), (-1, 1), (-2, 3)]
+    q = sw.Parameters([2.5, -1.0] + [0.1] * 4, bounds=dict(enumerate(bounds))).unconstrained()
+    u = np.linspace(-30, 30, 41)
+    expected = [2 + np.logaddexp(0, u), -0.1 - np.logaddexp(0, -u)]
+    expected += [low + (high - low) * scipy.special.expit(u) for low, high in bounds[2:]]
+    np.testing.assert_allclose(q.unravel(np.outer(u, np.ones(6))), expected, 1e-14, 1e-15)
+
+
+@both_ways
+def test_a_few_bounds_among_many_entries(to_array):
+    q = sw.Parameters(Pair(np.ones(2000), 0.25), bounds={"a[7]": (0, None), "b": (0, 1)})
+    q, vectors = q.unconstrained(), to_array(np.zeros((2, 2001)))
+    back = q.unravel(vectors)
+    assert_close([back.a[1, 6], back.a[1, 7], back.b[1]], [0, np.log(2), 0.5])
+    assert_close(q.log_jacobian(vectors), [np.log(1 / 8)] * 2)
+    assert_close(q.unravel(to_array(q.ravel())).b, 0.25)
+
+
+def test_an_array_gives_a_bound_to_each_match():
+    stars = [Bag(x=10.0, at=(1.0, 2.0)), Bag(x=20.0, at=np.array([3.0, 4.0])), Bag(x=30.0, at=[5.0, 6.0])]
+    x, at = sw.get(stars, "[*].x"), sw.get(stars, "[*].at")
+
+    def lows(pattern, low):
+        bounds = sw.Parameters(stars, bounds={pattern: (low, None)}).bounds[:, 0]
+        return bounds[np.isfinite(bounds)].tolist()
+
+    assert lows("[*].x", x - 2) == [8, 18, 28]
+    assert lows("[*].at", at - 1) == [0, 1, 2, 3, 4, 5]
+    assert lows("[*].at[1]", at[:, 1]) == [2, 4, 6]
+    assert lows("[*].at", (0, 1)) == [0, 1] * 3
+    assert lows("[*].at", at[:, :1]) == [1, 1, 3, 3, 5, 5]
+    with raises(sw.StructureError, "3 matches", "(3, 1) for each match"):
+        lows("[*].at", at[:, 0])
+    assert sw.Parameters(stars, free="[*].x").fill({"[*].x": x}, 0).tolist() == [10, 20, 30]
+
+
+def shares():
+    model, tied = {"a": 0.3, "b": 0.3, "c": 0.4}, {"c": lambda m: 1 - m["a"] - m["b"]}
+    return sw.Parameters(model, tied=tied, bounds={"*": (0, 1)})
+
+
+@both_ways
+def test_a_bound_on_a_computed_number_holds(to_array):
+    p, points = shares(), np.array([[0.3, 0.3], [0.7, 0.5]])
+    q = p.unconstrained()
+    vectors = q.ravel(p.unravel(points))
+    assert p.log_jacobian(to_array(points)).tolist() == [0, -INF]
+    for log_jacobian in (q.log_jacobian, jax.jit(q.log_jacobian)):
+        assert_close(log_jacobian(to_array(vectors)), [2 * np.log(0.21), -INF])
+    for arguments in ([vectors[1]], [vectors[1], np.eye(2)], [vectors]):
+        with raises(sw.OptionError, "c is computed to be -0.2", "(0, 1)"):
+            q.report(*arguments)
+    report = p.report(points, np.stack([np.eye(2)] * 2))
+    assert report.failed.tolist() == [False, True] and "c is outside its bounds: [1]" in str(report)
+    assert p.report([0.5, 0.5 + 1e-12], np.eye(2) * 1e-4)["c"].on_bound
 
 
 def test_the_program_does_not_grow_with_the_number_of_bounds():

@@ -118,7 +118,16 @@ def test_an_unknown_variance_spoils_only_what_depends_on_it():
 
 @pytest.mark.parametrize(
     ("value", "error", "is_marked"),
-    [(0, None, True), (1e-10, 0.1, True), (5, 0.1, True), (1e-7, 1e-9, False), (0.01, 1, False)],
+    [
+        (0, None, True),
+        (1e-10, 0.1, True),
+        (5, 0.1, True),
+        (1e-7, 1e-9, False),
+        (0.01, None, False),
+        (0.049, 0.1, True),
+        (0.051, 0.1, False),
+        (4, 30, True),
+    ],
 )
 def test_a_value_on_a_bound_is_marked(value, error, is_marked):
     p = sw.Parameters(Pair(1.0, 1.0), tied={"b": "a"}, bounds={"a": (0, 5)})
@@ -127,10 +136,9 @@ def test_a_value_on_a_bound_is_marked(value, error, is_marked):
     assert (f"ON ITS {'UPPER' if value > 1 else 'LOWER'} BOUND" in str(report)) is is_marked
 
 
-def test_a_value_that_has_left_its_bounds_is_marked():
-    model, tied = Pair(Bag(x=0.5), Bag(x=0.5)), {"b.x": lambda m: 1 - m.a.x}
-    p = sw.Parameters(model, tied=tied, bounds={"*.x": (0, None)})
-    assert "OUTSIDE ITS BOUNDS; computed" in str(p.report([2.0]))
+def test_a_free_value_that_has_left_its_bounds_is_marked():
+    p = sw.Parameters(Pair(0.5, 0.5), bounds={"a": (0, 1)})
+    assert "OUTSIDE ITS BOUNDS; bounds (0, 1)" in str(p.report([2.0, 2.0], np.eye(2) * 9))
 
 
 def test_the_text_is_aligned_with_the_digits_that_the_errors_justify():
@@ -200,6 +208,49 @@ def test_bad_input(vector, covariance, error, words):
         doublet().report(vector, covariance)
 
 
-def test_it_needs_concrete_numbers():
-    with raises(sw.LeafError, "outside jit"):
-        jax.jit(doublet().report)(BEST)
+def test_rows_that_are_not_in_the_model():
+    computed = {"a / b": lambda m: m.a.flux / m.b.flux, "pair": lambda m: (m.a.height, m.a.fwhm**2)}
+    report = doublet().report(BEST, COVARIANCE, computed=computed)
+    assert list(report) == [*EXPECTED, "a / b", "pair[0]", "pair[1]"]
+    assert report["a / b"][2:4] == pytest.approx((3, 0), abs=1e-15)
+    np.testing.assert_allclose(report["pair[*]"].error, [HEIGHT_ERROR, 1.6], 1e-8)
+    chain = doublet().report([[1.0, 1.0], [1.0, 2.0], [1.0, 3.0]], computed=computed)
+    assert chain["pair[1]"].value == 4
+
+
+@pytest.mark.parametrize(
+    ("computed", "error", "words"),
+    [
+        ({"sky": lambda m: 1.0}, sw.OptionError, ["'sky'", "a row already"]),
+        ({"x": "a.flux"}, sw.OptionError, ["'x'", "a function"]),
+        ({"x": lambda m: "wide"}, sw.LeafError, ["'x'", "numbers"]),
+    ],
+)
+def test_bad_computed_rows(computed, error, words):
+    with raises(error, *words):
+        doublet().report(BEST, computed=computed)
+
+
+def test_a_wildcard_gives_the_columns_that_get_gives():
+    shared = Bag(z=0.5)
+    stars = [Bag(flux=float(n), at=np.array([n, -n], float), wave=1j * n, motion=shared) for n in range(12)]
+    p = sw.Parameters({"stars": stars, "lines": [line(1.0, 4.0), line(3.0, 9.0)]})
+    errors = np.arange(1.0, 1 + p.size)
+    report, model = p.report(p.ravel(), np.diag(errors**2)), p.unravel(p.ravel())
+    for pattern in ("stars[*].flux", "**.flux", "stars[*].at", "*[*].at[-1]", "stars[*].motion.z",
+                    "stars[*].wave.imag", "lines[*].height", "stars[-1].at[*]"):  # fmt: skip
+        assert report[pattern].value.tolist() == sw.get(model, pattern).tolist()
+    names = sw.paths(model, "stars[*].flux")
+    assert report["stars[*].flux"].error.tolist() == [report[name].error for name in names]
+    assert report["lines[*].height"].role == "derived" and "stars[*].flx" not in report
+
+
+def test_an_error_beyond_the_last_digit_is_not_printed_as_zero():
+    assert "1.0e-20" in str(sw.Parameters([1.0]).report([1.0], [[1e-40]]))
+
+
+def test_values_by_name_must_be_in_the_order_of_a_bare_covariance():
+    p, values = sw.Parameters(Pair(1.0, 2.0)), {"b": 2.0, "a": 1.0}
+    with raises(sw.OptionError, "order b, a", "no labels"):
+        p.report(values, np.eye(2))
+    assert p.report(values)["a"].value == p.report(p.to_dict(values), np.eye(2))["a"].value == 1

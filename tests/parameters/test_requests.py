@@ -1,4 +1,4 @@
-"""What a user asks of `Parameters` is honoured, refused or warned of, and never dropped."""
+"""What a user asks of `Parameters` is honoured or refused, and never dropped."""
 
 import copy
 import io
@@ -20,7 +20,6 @@ from support import (
     files_called,
     leaves,
     raises,
-    warnings_of,
 )
 
 import sapwood as sw
@@ -29,16 +28,11 @@ from sapwood._parameters import numbering
 pytestmark = pytest.mark.device
 
 
-def only_warning(*args, **options):
-    [message] = warnings_of(lambda: sw.Parameters(*args, **options))
-    return message
-
-
 @pytest.mark.parametrize("option", ["free", "fixed"])
 @pytest.mark.parametrize(("leader", "words"), [("a", "a"), (lambda m: m.a, "a function")])
-def test_naming_only_followers_warns(option, leader, words):
-    message = only_warning(Pair(1.0, 2.0), tied={"b": leader}, **{option: "b"})
-    assert f"{option}='b' has no effect" in message and f"b follows {words}." in message
+def test_naming_only_followers_is_refused(option, leader, words):
+    with raises(sw.OptionError, f"{option}='b' can have no effect", f"b follows {words}."):
+        sw.Parameters(Pair(1.0, 2.0), tied={"b": leader}, **{option: "b"})
     sw.Parameters(Pair(1.0, 2.0), tied={"b": leader}, **{option: "*"})
 
 
@@ -61,10 +55,10 @@ def test_a_wildcard_that_passes_over_a_derived_value_is_refused(options):
 
 
 @both_ways
-def test_an_integer_array_that_is_free_by_default_warns(to_array):
+def test_an_integer_array_must_be_named(to_array):
     model = {"weights": np.ones(3), "chosen": to_array([0, 2])}
-    message = only_warning(model)
-    assert "fixed='chosen'" in message and "free=['**', 'chosen']" in message
+    with raises(sw.OptionError, "fixed='chosen'", "free=['**', 'chosen']"):
+        sw.Parameters(model)
     assert sw.Parameters(model, fixed="chosen").size == 3
     assert sw.Parameters(model, free=["**", "chosen"]).size == 5
 
@@ -92,10 +86,10 @@ def test_fill_reaches_a_followers_leader(values, expected):
     assert p.fill(values, 0).tolist() == expected
 
 
-def test_fill_tells_of_what_it_cannot_honour():
+def test_fill_refuses_what_it_cannot_honour():
     p = sw.Parameters(Bag(a=1.0, b=1.0, c=1.0), tied={"b": "a", "c": lambda m: m.a})
-    [message] = warnings_of(lambda: p.fill({"a": 1, "b": 2}, 0))
-    assert "for b, which follows a" in message
+    with raises(sw.OptionError, "for b, which follows a"):
+        p.fill({"a": 1, "b": 2}, 0)
     with raises(sw.PathError, "'c'", "function"):
         p.fill({"c": 1}, 0)
     assert p.fill({}, {"any": "object"}).tolist() == [{"any": "object"}]
@@ -233,9 +227,8 @@ def test_everything_pickles(twin_of):
         assert (twin_of(report), twin_of(report["c"])) == (report, report["c"])
 
 
-def test_a_lambda_needs_cloudpickle_and_a_warning_is_not_repeated():
-    with pytest.warns(sw.SapwoodWarning):
-        p = sw.Parameters(Pair(np.arange(1), 0.0), tied={"b": lambda m: m.a[0] + 1})
+def test_a_lambda_needs_cloudpickle():
+    p = sw.Parameters(Pair(np.ones(1), 0.0), tied={"b": lambda m: m.a[0] + 1})
     assert pickle.loads(cloudpickle.dumps(p)).unravel([2.0]).b == 3
 
 

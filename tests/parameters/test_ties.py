@@ -17,7 +17,6 @@ from support import (
     both_ways,
     leaves,
     raises,
-    warnings_of,
     watched,
 )
 
@@ -65,8 +64,8 @@ def test_a_follower_without_a_leader_beside_it():
     with raises(sw.PathError, "no leader for c.weak", "a.strong, b.strong"):
         sw.Parameters(model, tied={"*.weak": "*.strong"})
     del model.b
-    [message] = warnings_of(lambda: sw.Parameters(model, tied={"*.weak": "*.strong"}))
-    assert "beside c.weak" in message and "'a.strong'" in message
+    with raises(sw.PathError, "no leader for c.weak", "write 'a.strong'"):
+        sw.Parameters(model, tied={"*.weak": "*.strong"})
     assert leaves(tied_up(model, {"*.weak": "a.strong"})) == [1, 1, 1]
 
 
@@ -239,7 +238,7 @@ def test_one_function_is_called_once():
             sw.StructureError,
             ["cycle: a -> b -> a"],
         ),
-        ({"w[0]": lambda m: m.w.sum()}, sw.StructureError, ["cycle: w -> w"]),
+        ({"w[0]": lambda m: m.w.sum()}, sw.StructureError, ["cycle: w[0] -> w[0]"]),
         ({"a": lambda m: m.b, "b": lambda m: m.typo}, sw.OptionError, ["for b fails", "typo"]),
         ({"a": lambda: 1.0}, sw.OptionError, ["for a fails", "whole model"]),
         ({"a": lambda m: random.random()}, sw.OptionError, ["for a", "from call to call"]),

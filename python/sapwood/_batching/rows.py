@@ -327,15 +327,22 @@ def block_from(buffer: Any, positions: Any, count: int, shape: tuple[int, ...]) 
     return jnp.moveaxis(numbers.reshape(*batch, count, *shape), len(batch), 0)
 
 
-def appended(buffer: Any, numbers: Any) -> Any:
-    """The buffer, with these numbers after each of its vectors. Both have one dtype."""
-    batch, size = buffer.shape[:-1], buffer.shape[-1]
-    if jax.typeof(buffer).sharding.mesh.empty:
-        numbers = jnp.broadcast_to(numbers, batch + numbers.shape) if batch else numbers
-        return jnp.concatenate([buffer, numbers], axis=-1)
+def side_by_side(arrays: Sequence[Any]) -> Any:
+    """The arrays, joined along their last axis. One with no other axis goes with every row."""
+    if len(arrays) == 1:
+        return arrays[0]
+    xp: Any = np if all(type(each) is np.ndarray for each in arrays) else jnp
+    batch = max((each.shape[:-1] for each in arrays), key=len)
+    arrays = [x if x.ndim > len(batch) else xp.broadcast_to(x, batch + x.shape) for x in arrays]
+    if xp is np or all(jax.typeof(each).sharding.mesh.empty for each in arrays):
+        return xp.concatenate(arrays, axis=-1)
     # JAX joins only arrays that are sharded alike, and under `vmap` that cannot be seen.
-    padded = jnp.pad(unsharded(buffer, [-1]), [(0, 0)] * len(batch) + [(0, numbers.size)])
-    return jnp.where(np.arange(size + numbers.size) < size, padded, jnp.pad(numbers, (size, 0)))
+    halves = arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]
+    first, second = (unsharded(side_by_side(half), [-1]) for half in halves)
+    before, after, others = first.shape[-1], second.shape[-1], [(0, 0)] * len(batch)
+    first, second = jnp.pad(first, [*others, (0, after)]), jnp.pad(second, [*others, (before, 0)])
+    is_first = np.arange(before + after) < before
+    return jnp.where(is_first.reshape([1] * len(batch) + [-1]), first, second)
 
 
 def cutter_of_blocks(make_blocks: Callable[[Any], list[Any]], order: Sequence[int]) -> Cutter:

@@ -9,7 +9,7 @@ keys differ only in those constants, so any of them can be run on the constants 
 import itertools
 import operator
 import os
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -258,6 +258,40 @@ class Reader:
             slots.update(zip(map(id, each.outvars), made, strict=True))
         program.finish(map(slot_of, jaxpr.outvars))
         return program
+
+
+class Cut(NamedTuple):
+    """The part of a jaxpr that one output needs. A `Reader` takes it for a jaxpr."""
+
+    positions: list[int]  # These say which of the whole jaxpr's inputs are in `invars`.
+    invars: list[Any]
+    constvars: list[Any]
+    consts: list[Any]
+    eqns: list[Any]
+    outvars: list[Any]
+
+
+def cut_apart(closed: Any) -> Iterator[Cut]:
+    """A cut for each output. Outputs that are made alike get their inputs in the same order."""
+    jaxpr, constants = _compat.with_constants(closed)
+    makers = {id(made): n for n, equation in enumerate(jaxpr.eqns) for made in equation.outvars}
+    positions = {id(variable): position for position, variable in enumerate(jaxpr.invars)}
+    values = dict(zip(map(id, jaxpr.constvars), constants, strict=True))
+    for output in jaxpr.outvars:
+        needed, pending = {}, [output]
+        while pending:
+            if id(atom := pending.pop()) not in needed:
+                needed[id(atom)] = atom
+                pending += jaxpr.eqns[makers[id(atom)]].invars if id(atom) in makers else ()
+        inputs, fixed = ([key for key in needed if key in each] for each in (positions, values))
+        yield Cut(
+            [positions[key] for key in inputs],
+            [needed[key] for key in inputs],
+            [needed[key] for key in fixed],
+            [values[key] for key in fixed],
+            [jaxpr.eqns[n] for n in sorted({makers[key] for key in needed if key in makers})],
+            [output],
+        )
 
 
 def _can_be_rebuilt(params: Mapping[str, Any]) -> bool:

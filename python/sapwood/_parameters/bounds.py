@@ -1,27 +1,34 @@
-"""Reads `Parameters(bounds=...)`, and checks the starting values against it.
+"""Reads `Parameters(bounds=...)` into one array, and checks numbers against it.
 
-The result is a low and a high bound for each entry of the vector. Nothing here enforces them: a
-solver does that, or `transform`.
+What is known to be wrong is refused by name. What is traced cannot be known, so `faults` marks it
+for each row. A solver keeps the bounds of the vector's own entries, or `transform` does.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from sapwood._errors import OptionError, SapwoodError, brief, by_pattern
-from sapwood._parameters.choices import Choices
-from sapwood._parameters.numbering import Array, Mask
+from sapwood._batching import rows
+from sapwood._errors import OptionError, SapwoodError, brief, by_pattern, listing
+from sapwood._parameters import computing
+from sapwood._parameters.choices import Chooser
+from sapwood._parameters.layout import Layout
+from sapwood._parameters.numbering import Array, Indices, is_traced, library_for, on_the_host
 from sapwood._parameters.spreading import spread
+from sapwood._parameters.values import Values, remembered_unless_traced
 from sapwood._rules import leaves
-from sapwood._rules.leaves import epsilon
 
 UNBOUNDED = np.array([-np.inf, np.inf])
 
 
-def _side(given: Any, infinity: float, pattern: object) -> Array:
+def _side(given: Any, infinity: float, pattern: object) -> Any:
     leaves.require_bare(given, f"A bound for {pattern!r}", "a vector")
-    side = np.asarray(given)
+    items, treedef = jax.tree.flatten(given, is_leaf=lambda item: item is None)
+    given = treedef.unflatten([infinity if item is None else item for item in items])
+    side = jnp.asarray(given) if is_traced(*items) else np.asarray(given)
     if side.dtype.kind == "O":
         side = np.where(np.equal(side, np.array(None)), infinity, side)
     elif side.dtype.kind in "bc":
@@ -29,41 +36,97 @@ def _side(given: Any, infinity: float, pattern: object) -> Array:
     return side.astype(float)
 
 
-def _pair(pattern: object, given: Any) -> tuple[Array, Array]:
+def _pair(pattern: object, given: Any) -> tuple[Any, Any]:
     try:
-        # A list or an array of pairs is SciPy's form, and one of two would be misread.
-        if not isinstance(given, tuple) and np.ndim(given) != 1:
-            raise TypeError
         low, high = given
-        sides = np.broadcast_arrays(_side(low, -np.inf, pattern), _side(high, np.inf, pattern))
+        low, high = _side(low, -np.inf, pattern), _side(high, np.inf, pattern)
+        # A list or an array of pairs is SciPy's form, and one of two would be misread.
+        if np.broadcast_shapes(low.shape, high.shape) and not isinstance(given, tuple):
+            raise TypeError
     except (TypeError, ValueError) as error:
         if isinstance(error, SapwoodError):
             raise
         raise OptionError(
             f"bounds has {brief(given)} for {pattern!r}. Give a tuple (low, high), in which each "
-            "is None, a concrete real number, or an array with one for each number."
+            "is None, a real number, or an array with one for each match or each number."
         ) from None
-    low, high = (side.copy() for side in sides)
+    least, most = -np.inf if is_traced(low) else low, np.inf if is_traced(high) else high
     for is_wrong, problem in (
-        (np.isnan(low) | np.isnan(high), "one is NaN. Write None for no bound"),
-        (low > high, "they are reversed. Write (low, high)"),
-        (low == high, "they leave no room. To hold a number at its value, use fixed="),
+        (np.isnan(least) | np.isnan(most), "one is NaN. Write None for no bound"),
+        (least > most, "they are reversed. Write (low, high)"),
+        (least == most, "they leave no room. To hold a number at its value, use fixed="),
     ):
-        if is_wrong.any():
+        if np.any(is_wrong):
             raise OptionError(f"The bounds of {pattern!r} are {brief(given)}: {problem}.")
     return low, high
 
 
-def as_pairs(given: Mapping[str, Any] | None) -> dict[str, tuple[Array, Array]]:
+def as_pairs(given: Mapping[str, Any] | None) -> dict[str, tuple[Any, Any]]:
     """The user's bounds as arrays, which later edits cannot reach."""
     items = by_pattern({} if given is None else given, "bounds=")
     return {pattern: _pair(pattern, value) for pattern, value in items}
 
 
+class Asked(NamedTuple):
+    """The bounds of the free numbers and then of some others, with followers' carried to leaders."""
+
+    others: Indices
+    bounds: Any
+    known: Array  # Here a traced bound counts as none.
+
+
+def asked_of(chooser: Chooser) -> Asked:
+    choices, request, pool, entries, size = chooser.choices, chooser.request, [], [], 0
+    for pattern, pair in request.bounds.items():
+        # A traced bound is spread as its place in the pool. Each number gets two of those after its
+        # two known bounds.
+        columns: list[Any] = [*pair, -1, -1]
+        for side in (side for side in (0, 1) if is_traced(pair[side])):
+            places = np.arange(size, size := size + pair[side].size).reshape(pair[side].shape)
+            columns[side], columns[side + 2] = UNBOUNDED[side], places
+            pool.append(pair[side].ravel())
+        value = np.stack(np.broadcast_arrays(*columns), axis=-1)
+        entries.append((pattern, chooser.find(pattern, "bounds"), value))
+    free = np.flatnonzero(choices.is_free)
+    if not entries:
+        nothing = np.broadcast_to(UNBOUNDED, (free.size, 2))
+        return Asked(free[:0], nothing, nothing)
+    asked = spread(choices, entries, np.array([*UNBOUNDED, -1, -1]), "bounds")
+    # A pattern such as "**" is about the parameters, and not about data beside them.
+    varies = choices.is_free.copy()
+    varies[choices.numbering.total :] = not request.frees_constants
+    numbers = np.flatnonzero((asked.turn >= 0) & (varies[choices.source] | asked.is_outright))
+    sources, given = choices.source[numbers], asked.values[numbers]
+    others = np.unique(sources[~choices.is_free[sources]])
+    row_of = np.zeros(choices.source.size, np.intp)
+    row_of[np.append(free, others)] = np.arange(free.size + others.size)
+    known, targets = np.full((free.size + others.size, 2), UNBOUNDED), row_of[sources]
+    np.maximum.at(known[:, 0], targets, given[:, 0])
+    np.minimum.at(known[:, 1], targets, given[:, 1])
+    if not pool:
+        return Asked(others, known, known)
+    sides, traced = [], rows.side_by_side(pool)
+    for side, tightest in enumerate((jnp.max, jnp.min)):
+        places = _by_row(targets, given[:, side + 2].astype(int), len(known))
+        found = rows.gather(traced, np.maximum(places, 0))
+        sides.append(tightest(jnp.where(places >= 0, found, known[:, [side]]), 1, keepdims=True))
+    return Asked(others, rows.side_by_side(sides), known)
+
+
+def _by_row(targets: Indices, places: Indices, count: int) -> Indices:
+    """For each row, the places that are meant for it. Then -1 fills the row, at least once."""
+    targets, places = np.unique([targets[places >= 0], places[places >= 0]], axis=1)
+    ranks = np.arange(targets.size) - np.searchsorted(targets, targets)
+    table = np.full((count, ranks.max(initial=0) + 2), -1)
+    table[targets, ranks] = places
+    return table
+
+
 def is_outside(values: Any, low: Any, high: Any, rounding: Any) -> Any:
     """A value that differs from a bound only by the relative `rounding` of its dtype is inside."""
     larger, smaller = values * (1 + rounding), values * (1 - rounding)
-    return ~(((larger >= low) | (smaller >= low)) & ((larger <= high) | (smaller <= high)))
+    is_inside = ((larger >= low) | (smaller >= low)) & ((larger <= high) | (smaller <= high))
+    return ~is_inside & ((low != -np.inf) | (high != np.inf))
 
 
 def in_words(low: float, high: float) -> str:
@@ -71,68 +134,85 @@ def in_words(low: float, high: float) -> str:
 
 
 class Bounds:
-    """The bounds that were asked for, with each follower's carried to its leader.
+    """Holds numbers against the bounds of some values."""
 
-    Attributes:
-        of_entries: A low and a high bound for each entry of the vector.
-        of_numbers: The same for each number of the model. A copy has its leader's.
-        rounding_of_numbers: The relative precision of each number's leaf, or zero for float64.
-        rounding: The same for each entry, of the coarsest leaf that it goes to.
-    """
+    def __init__(self, values: Values, is_vetted: bool) -> None:
+        """If it `is_vetted`, `refuse_known_faults` has seen all the starts and the bounds."""
+        self.values, self._is_vetted = values, is_vetted
 
-    def __init__(self, choices: Choices, pairs: Mapping[str, Any], computed_start: Any) -> None:
-        """`computed_start` has what the ties' functions give at the start, or is None."""
-        self._choices = choices
-        entries = [
-            (pattern, choices.find(pattern, "bounds"), np.stack(pair, axis=-1))
-            for pattern, pair in pairs.items()
-        ]
-        asked = spread(choices, entries, UNBOUNDED, "bounds")
-        has_entry, is_asked = choices.is_free[choices.source], asked.turn >= 0
-        # A pattern such as "**" is about the parameters, and not about data beside them.
-        is_bounded = is_asked & (has_entry | asked.is_outright)
-        self.of_numbers = np.where(is_bounded[:, np.newaxis], asked.values, UNBOUNDED)
-        rounding = self.rounding_of_numbers = self._rounding_of_numbers()
-        self._check_start(is_bounded, rounding, computed_start)
+    @remembered_unless_traced
+    def _array(self) -> Any:
+        return on_the_host(self.values.bounds)
 
-        self.of_entries = np.full((choices.free.size, 2), UNBOUNDED)
-        low, high = self.of_entries.T
-        reaching = np.flatnonzero(is_bounded & has_entry)
-        np.maximum.at(low, choices.entry_of[reaching], self.of_numbers[reaching, 0])
-        np.minimum.at(high, choices.entry_of[reaching], self.of_numbers[reaching, 1])
-        for number in choices.free[low >= high][:1]:
-            tied = choices.numbering.listing(reaching[choices.source[reaching] == number])
-            raise OptionError(f"{tied} are tied, but their bounds leave no room. Widen one.")
-        self.of_numbers[has_entry] = self.of_entries[choices.entry_of[has_entry]]
-        self.rounding = np.zeros(choices.free.size)
-        coarse = np.flatnonzero(has_entry & (rounding > 0))
-        np.maximum.at(self.rounding, choices.entry_of[coarse], rounding[coarse])
+    def sides(self, vector: Any) -> tuple[Any, Any]:
+        """The low and the high bounds of all the bounded places, to broadcast to the vector."""
+        bounds = self.values.aligned(self._array, 2, vector)
+        return bounds[..., 0], bounds[..., 1]
 
-    def _rounding_of_numbers(self) -> Array:
-        numbering, rounding = self._choices.numbering, np.zeros(self._choices.source.size)
-        for index, leaf in enumerate(numbering.leaves):
-            if leaf and leaf.dtype.itemsize < (16 if leaf.is_complex else 8):
-                rounding[numbering.span(index)] = epsilon(leaf.dtype)
-        return rounding
+    def outside_in(self, buffer: Any, places: Any = slice(None)) -> Any:
+        """For some of the bounded places, whether the buffer is outside their bounds."""
+        layout, (low, high) = self.values.layout, self.sides(buffer)
+        numbers = buffer[..., rows.compact(layout.bounded[places])]
+        rounding = self.values.aligned(layout.rounding[places], 1, buffer)
+        return is_outside(numbers, low[..., places], high[..., places], rounding)
 
-    def _check_start(self, is_bounded: Mask, rounding: Array, computed_start: Any) -> None:
-        choices, numbering = self._choices, self._choices.numbering
-        numbers = np.flatnonzero(is_bounded)
-        sources = choices.source[numbers]
-        is_computed = sources >= numbering.total
-        start, is_known = numbering.known_values(np.where(is_computed, numbers, sources))
-        if computed_start is None:
-            is_known &= ~is_computed
-        else:
-            start[is_computed] = computed_start[sources[is_computed] - numbering.total]
-        slack = np.maximum(rounding[numbers], rounding[sources])
-        low, high = self.of_numbers[numbers].T
-        outside = is_known & is_outside(start, low, high, slack)
-        for at in np.flatnonzero(outside)[:1]:
-            number, others = numbers[at], numbering.listing(numbers[outside][1:])
-            tie = f", which follows {choices.leader_of(number)}," if sources[at] != number else ""
-            raise OptionError(
-                f"{numbering.name(number)}{tie} starts at {start[at]:.15g}, outside its bounds "
-                f"{in_words(low[at], high[at])}. Start it inside them, with sapwood.update, or "
-                f"widen them.{f' Also outside: {others}.' * bool(others)}"
-            )
+    @remembered_unless_traced
+    def faults(self) -> Any:
+        """For each row and bounded place, whether the start or the bounds are wrong; or None."""
+        values = self.values
+        if self._is_vetted or (not is_traced(values.bounds) and (self._array == UNBOUNDED).all()):
+            return None
+        start = values.for_each_row(values.read(values.layout.free))
+        is_needed, (low, high) = values.layout.computed_bounded.size, self.sides(start)
+        buffer = (
+            computing.buffer_for(values, start, {}) if is_needed else values.blank_buffer(start)
+        )
+        return ~(low < high) | self.outside_in(buffer)
+
+    def require_sound(self) -> None:
+        """One fit that JAX has handed back is refused as it would have been when it was made."""
+        if not self.values.batch and type(self.faults) is np.ndarray and self.faults.any():
+            values, layout = self.values, self.values.layout
+            buffer = computing.buffer_for(values, values.read(layout.free), {})
+            refuse_known_faults(values, self._array, buffer[layout.size : layout.varying])
+
+    def with_nan_where_wrong(self, vector: Any) -> Any:
+        self.require_sound()
+        vector = self.values.for_each_row(vector)
+        if (faults := self.faults) is None:
+            return vector
+        is_wrong = self.values.aligned(faults.any(axis=-1, keepdims=True), 1, vector)
+        return library_for(is_wrong, vector).where(is_wrong, np.nan, vector)
+
+    def log_density(self, vector: Any) -> Any:
+        """It is minus infinity where a computed number is outside its bounds, and otherwise 0."""
+        if not self.values.layout.computed_bounded.size:
+            return library_for(vector).zeros(vector.shape[:-1])[()]
+        buffer = computing.buffer_for(self.values, vector)
+        is_wrong = self.outside_in(buffer, self.values.layout.computed_bounded).any(axis=-1)
+        return library_for(is_wrong).where(is_wrong, -np.inf, 0.0)[()]
+
+
+def refuse_known_faults(values: Values, known: Array, computed: Array | None) -> None:
+    """For one fit. `known` has no bound for a traced one. `computed` is None if it is unknown."""
+    layout, (low, high) = values.layout, known.T
+    if np.isinf(known).all() and (low < high).all():
+        return
+    for at in np.flatnonzero(~(low < high))[:1]:
+        raise OptionError(
+            f"The bounds of {layout.name_at(layout.bounded[at])} come to "
+            f"{in_words(*known[at])}, which leaves no room. Widen them."
+        )
+    numbers = np.append(layout.free, layout.constants)
+    start, is_known = layout.numbering.read_known(values.leaves, numbers)
+    results = np.ones(layout.blank.size) if computed is None else computed
+    start = np.insert(start, layout.size, results)[layout.bounded]
+    is_known = np.insert(is_known, layout.size, [computed is not None] * results.size)
+    wrong = np.flatnonzero(is_known[layout.bounded] & is_outside(start, low, high, layout.rounding))
+    for at in wrong[:1]:
+        others = listing(map(layout.name_at, layout.bounded[wrong[1:]]), total=wrong.size - 1)
+        raise OptionError(
+            f"{layout.name_at(layout.bounded[at])} starts at {start[at]:.15g}, outside its bounds "
+            f"{in_words(*known[at])}. Start it inside them, with sapwood.update, or widen them."
+            + (f" Also outside: {others}." if others else "")
+        )

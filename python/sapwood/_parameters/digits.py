@@ -19,6 +19,8 @@ def to_the_error(figures: Sequence[float], error: float | None) -> list[str]:
         return [f"{figure:.{_WITHOUT_ERROR}g}" for figure in figures]
     largest = _exponent(max(abs(figures[0]), error))
     last = max(_exponent(error) - 1, largest - _MOST)
+    if _exponent(error) < last:  # The error is beyond the value's last digit, but it is not zero.
+        return [f"{each:.1e}" if each == error else f"{each:.{_MOST}g}" for each in figures]
     if -5 < largest < 9:
         return [f"{round(figure, -last):z.{max(-last, 0)}f}" for figure in figures]
     # Decimals scale exactly, also at the ends of a float's range.

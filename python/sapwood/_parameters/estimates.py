@@ -1,244 +1,221 @@
-"""Works out the value and the error of every number in a report, on the host and in float64.
+"""Works out the value and the error of every number in a report.
 
-A fit is either a point, perhaps with a covariance, or a chain of samples. Either gives estimates of
-the entries of the vector, of what ties compute from them, and of derived attributes. The last two
-come from ordinary Python code, which need not take tracers, so a point's errors go by central
-differences.
+A fit is either a point, perhaps with a covariance, or a chain of samples, and there may be a batch
+of either. Concrete fits are worked out on the host, in float64. One fit that fails is refused. In
+a batch or under a trace it gets NaN instead, and the reason is noted.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from sapwood import _compat, _steps
-from sapwood._errors import OptionError, StructureError, brief
-from sapwood._parameters import labels
-from sapwood._parameters.bounds import Bounds
-from sapwood._parameters.choices import Choices
-from sapwood._parameters.numbering import Array, Indices, LeafType, numbers_of
-from sapwood._paths import rebuilding
-from sapwood._paths.cursor import Cursor
-from sapwood._replay import recipes
-from sapwood._rules import classes, leaves
-from sapwood._rules.leaves import epsilon
+from sapwood._batching import rows
+from sapwood._errors import OptionError, StructureError, first_line
+from sapwood._parameters import computing, covariances, slopes
+from sapwood._parameters.bounds import Bounds, in_words
+from sapwood._parameters.extras import Extra, extras_in
+from sapwood._parameters.numbering import is_traced, library_for
+from sapwood._parameters.places import Places
+from sapwood._parameters.values import Values
 
 PERCENTILES = (16, 84)
 """These are the ends of a chain's interval. For a normal distribution it is one error each way."""
 
 
-class Leaf(NamedTuple):
-    """What a report needs to name the numbers of a leaf."""
+class Fits(NamedTuple):
+    """The arguments of a report, in the model's own values."""
 
-    path: str
-    real_shape: tuple[int, ...]
-    is_complex: bool
-    remark: str = ""  # This tells of what the bare numbers leave out, such as a unit.
-
-    @classmethod
-    def at(cls, cursor: Cursor, leaf: LeafType) -> "Leaf":
-        meaning = leaves.meaning_of(cursor.value)
-        remark = f"has {meaning.words}" if meaning else ""
-        return cls(cursor.path, leaf.real_shape, leaf.is_complex, remark)
+    vector: Any
+    covariance: Any  # It may be None. Only its correlations count.
+    errors: Any
+    computed: Mapping[str, Any]
 
 
-class Derived:
-    """Reads the derived attributes of one part, rebuilding only that part.
+class Estimates:
+    """The figures of each place in the buffer, and then of the extras.
 
     Attributes:
-        entries: The entries of the extended vector that the part holds.
-        leaves: The leaves of the derived values, as they are in the best model.
-        size: How many numbers those hold.
-        epsilon: The relative precision of the coarsest of them.
+        figures: The `value`, and perhaps the `error` and the interval's `low` and `high` end. Each
+            has the batch's axes, and then one for the places.
+        failures: For each reason, a mask of the fits that it has spoilt.
+        places: Those of the first model that could be made.
     """
 
-    def __init__(self, choices: Choices, owner: Cursor, names: list[str], best: list[Any]) -> None:
-        numbering = choices.numbering
-        self._owner, self._names = owner, names
-        self._indices = [numbering.index_of[leaf] for leaf in owner.leaves()]
-        self._rebuild = rebuilding.rebuilder(owner, _compat.structure(owner.value).unflatten)
-        entries = np.unique(choices.entry_of[numbers_of([numbering.at(owner)])])
-        self.entries: Indices = entries[entries >= 0]
-        typed = list(self._typed_leaves(self._values(best)))
-        self.leaves = [Leaf.at(cursor, leaf) for cursor, leaf in typed]
-        self.epsilon = max((epsilon(leaf.dtype) for _, leaf in typed), default=0.0)
-        self._shapes = [leaf.real_shape for leaf in self.leaves]
-        self.size = sum(map(math.prod, self._shapes))
+    def __init__(self, bounds: Bounds, fits: Fits) -> None:
+        own, vector = bounds.values, fits.vector
+        self._bounds, self._fits = bounds, fits
+        self._values = Values(own.layout.widened(), own.leaves, own.bounds)
+        self.is_traced = own.is_traced or is_traced(own.bounds, vector, fits.covariance)
+        self.batch = vector.shape[:-1] if fits.covariance is not None else own.batch
+        self.samples = vector.shape[len(self.batch) : -1]
+        if self.samples and math.prod(self.samples) in (0, 1):
+            raise StructureError(
+                f"report was given the shape {vector.shape}, but a chain needs at least two "
+                "samples. For one point, pass a vector with one axis."
+            )
+        self.failures: dict[str, Any] = {}
+        self.extras: list[Extra] = []
+        self.places: Places | None = None
+        self._is_spoilt: Any = np.zeros((), bool)
+        self.is_one = not self.batch and not self.is_traced
+        self._note_wrong_starts()
+        numbers, errors = self._on_device() if self.is_traced else self._on_host()
+        self._note_computed_outside(numbers, errors)
+        xp, self.figures = library_for(numbers), {"value": numbers}
+        if self.samples:
+            self.figures = _of_chain(numbers.reshape(*self.batch, -1, numbers.shape[-1]), xp)
+        elif errors is not None:
+            self.figures["error"] = errors
+        is_spoilt = self._is_spoilt[..., np.newaxis]
+        self.figures = {key: xp.where(is_spoilt, np.nan, x) for key, x in self.figures.items()}
+        if errors is not None and not self.is_one:
+            is_unknown = xp.isnan(fits.errors).any(axis=-1) & ~self._is_spoilt
+            self.failures["the covariance is not valid"] = is_unknown
 
-    def _values(self, leaves: list[Any]) -> list[Any]:
-        part = self._rebuild([leaves[index] for index in self._indices])
-        # Not every branch of a constructor sets every attribute.
-        return [getattr(part, name, None) for name in self._names]
+    def _note(self, reason: str, is_wrong: Any) -> None:
+        """Each fit is listed under the first reason that spoils it."""
+        xp = library_for(is_wrong, self._is_spoilt)
+        is_wrong = is_wrong.any(axis=tuple(range(len(self.batch), is_wrong.ndim)))
+        is_wrong = xp.broadcast_to(is_wrong, self.batch) & ~self._is_spoilt
+        self.failures[reason] = self.failures.get(reason, False) | is_wrong
+        self._is_spoilt = self._is_spoilt | is_wrong
 
-    def _typed_leaves(self, values: list[Any]) -> Iterator[tuple[Cursor, LeafType]]:
-        for name, value in zip(self._names, values, strict=True):
-            for cursor in Cursor(value, _steps.step(name), self._owner).leaves():
-                if leaf := LeafType.of(cursor.value):
-                    yield cursor, leaf
+    def _note_places(self, problem: str, are_wrong: Any, positions: Any) -> None:
+        if is_traced(are_wrong):
+            return self._note(f"a number {problem}", are_wrong)
+        for at in np.flatnonzero(are_wrong.reshape(-1, len(positions)).any(axis=0)):
+            name = self._values.layout.name_at(positions[at])
+            self._note(f"{name} {problem}", are_wrong[..., at])
+        return None
 
-    def numbers(self, leaves: list[Any]) -> Array:
-        """They are NaN where the attributes take another form than in the best model."""
-        values = self._values(leaves)
-        if len(values) == self.size and all(isinstance(value, float) for value in values):
-            return np.array(values)
-        typed = list(self._typed_leaves(values))
-        if [leaf.real_shape for _, leaf in typed] != self._shapes:
-            return np.full(self.size, np.nan)
-        chunks = [leaf.numbers(cursor.value, np) for cursor, leaf in typed]
-        return np.concatenate([np.empty(0), *chunks], dtype=float, casting="unsafe")
+    def _note_wrong_starts(self) -> None:
+        self._bounds.require_sound()
+        if (faults := self._bounds.faults) is not None:
+            faults = self._values.aligned(faults, 1, self._fits.vector)
+            problem = "starts outside its bounds, or they leave no room"
+            self._note_places(problem, faults, self._values.layout.bounded)
+        if not self.is_one:
+            vector = self._fits.vector
+            self._note("the vector is not finite", ~library_for(vector).isfinite(vector))
 
+    def _note_computed_outside(self, numbers: Any, errors: Any) -> None:
+        layout = self._values.layout
+        if not (places := layout.computed_bounded).size:
+            return
+        positions, (low, high) = layout.bounded[places], self._bounds.sides(numbers)
+        found, low, high = numbers[..., positions], low[..., places], high[..., places]
+        is_outside = self._bounds.outside_in(numbers, places) & (found == found)
+        if errors is not None:  # A solver that keeps a constraint ends within its tolerance of it.
+            beyond = library_for(numbers).maximum(low - found, found - high)
+            is_outside &= ~(beyond < 1e-6 * errors[..., positions])
+        for place in np.argwhere(is_outside)[:1] if self.is_one else ():
+            at, count = place[-1], np.count_nonzero(is_outside[..., place[-1]])
+            raise OptionError(
+                f"{layout.name_at(positions[at])} is computed to be {found[tuple(place)]:.15g}, "
+                f"outside its bounds {in_words(low.flat[at], high.flat[at])}"
+                + (f", as in {count:,} samples" if self.samples else "")
+                + ". A solver keeps only the bounds of free numbers. Make this one free and compute "
+                "another, or add log_jacobian to the log density."
+            )
+        self._note_places("is outside its bounds", is_outside, positions)
 
-def derived_parts(choices: Choices, best: list[Any]) -> list[Derived]:
-    numbering, parts = choices.numbering, []
-    for cursor in numbering.root.walk(not_below=numbering.repeats):
-        if cursor.is_registered and not cursor.is_static and cursor not in numbering.repeats:
-            derived = classes.rules_for(cursor.value).derived
-            names = sorted(derived - recipes.recipe_for(cursor.value).bound) if derived else []
-            if names and (part := Derived(choices, cursor, names, best)).leaves:
-                parts.append(part)
-    return parts
-
-
-class Estimates(NamedTuple):
-    """Each array has the entries of the extended vector, and then the derived numbers."""
-
-    leaves: list[Leaf]  # These are the derived ones.
-    value: Array
-    error: Array | None
-    interval: Array | None  # It has a row for each percentile.
-
-
-class Fit(NamedTuple):
-    """What estimates need of a `Parameters`."""
-
-    choices: Choices
-    extended: Callable[[Array], Array]
-    leaves: Callable[[Array], list[Any]]
-    bounds: Bounds
-    epsilon: float  # This is the relative precision of the computed ties.
-
-
-def of_chain(fit: Fit, chain: Array) -> Estimates:
-    samples = fit.extended(chain.reshape(math.prod(chain.shape[:-1]), chain.shape[-1]))
-    if len(samples) < 2:
-        raise StructureError(
-            f"report was given the shape {chain.shape}, but a chain needs at least two samples. "
-            "For one point, pass a vector with one axis."
+    def _on_host(self) -> tuple[Any, Any]:
+        values, fits, layout = self._values, self._fits, self._values.layout
+        shape, failed = fits.vector.shape[:-1], dict[Any, Exception]()
+        buffers = computing.buffer_for(values, fits.vector, None if self.is_one else failed)
+        is_good = ~np.broadcast_to(
+            values.aligned(self._is_spoilt[..., None], 1, buffers)[..., 0], shape
         )
-    parts = derived_parts(fit.choices, fit.leaves(samples[0]))
-    if parts:
-        derived = [_derived_numbers(parts, fit.leaves(sample)) for sample in samples]
-        samples = np.concatenate([samples, derived], axis=1)
-    median, *interval = np.percentile(samples, [50, *PERCENTILES], axis=0)
+        results: dict[tuple[int, ...], list[Any]] = {}
+        for index in map(tuple, np.argwhere(is_good).tolist()):
+            if self.places and not self.extras:
+                break
+            try:
+                if index not in failed:
+                    model = values.row(index).model(buffers[index])
+                    self._find_extras(model)
+                    results[index] = [each.numbers(model, np) for each in self.extras]
+            except Exception as error:
+                failed[index] = error
+                if self.is_one:
+                    raise
+        self._note_errors({index: x for index, x in failed.items() if is_good[index]}, is_good)
+        width, sizes = buffers.shape[-1], [each.size for each in self.extras]
+        numbers = np.concatenate([buffers, np.full((*shape, sum(sizes)), np.nan)], axis=-1)
+        for index, found in results.items() if self.extras else ():
+            numbers[index][width:] = np.concatenate(found)
+        if fits.covariance is None:
+            return numbers, None
+        errors = np.zeros(numbers.shape)
+        errors[..., : layout.size] = fits.errors
+        ends = itertools.pairwise(itertools.accumulate(sizes, initial=width))
+        spans = [*layout.spans, *itertools.starmap(slice, ends)]
+        is_good = np.broadcast_to(~self._is_spoilt, shape)
+        if spans and is_good.any():
+            formulas = [each.numbers for each in (*layout.choices.computed, *self.extras)]
+            indices = list(map(tuple, np.argwhere(is_good).tolist()))
+            points = slopes.Points(values, indices, numbers[is_good], fits.errors[is_good])
+            found = slopes.of_formulas(points, formulas, spans)
+            matrix = fits.covariance[is_good] if shape else fits.covariance[np.newaxis]
+            own = errors[is_good]
+            own[:, np.r_[tuple(spans)]] = np.hstack(
+                covariances.errors_from(found, layout, points.errors, matrix)
+            )
+            own[np.isnan(points.numbers)] = np.nan
+            numbers[is_good], errors[is_good] = points.numbers, own
+        return numbers, errors
+
+    def _find_extras(self, model: Any) -> None:
+        if self.places is None:
+            places = Places(model, self._values.layout.request.shared)
+            self.extras, self.places = extras_in(places, self._fits.computed), places
+
+    def _note_errors(self, failed: dict[Any, Exception], is_good: Any) -> None:
+        """A function that fails for every fit is at fault itself."""
+        if failed and len(failed) == np.count_nonzero(is_good):
+            raise next(iter(failed.values()))
+        by_kind: dict[type, tuple[str, Any]] = {}
+        for index, error in failed.items():
+            if type(error) not in by_kind:
+                by_kind[type(error)] = first_line(error), np.zeros(is_good.shape, bool)
+            by_kind[type(error)][1][index] = True
+        for words, mask in by_kind.values():
+            self._note(f"a function fails ({words})", mask)
+
+    def _on_device(self) -> tuple[Any, Any]:
+        """Under a trace everything must be traceable, and has the trace's precision."""
+        fits = self._fits
+
+        def numbers_of(values: Values, vector: Any) -> tuple[Any, Any]:
+            model = values.model(buffer := computing.buffer_for(values, vector))
+            self._find_extras(model)
+            extras = [each.numbers(model, jnp) for each in self.extras]
+            return (rows.side_by_side([buffer, *extras]),) * 2
+
+        def with_slopes(values: Values, vector: Any) -> Any:
+            return jax.jacfwd(numbers_of, 1, has_aux=True)(values, vector)
+
+        vector = jnp.asarray(fits.vector, float)
+        if fits.covariance is None:
+            return self._values.mapped(numbers_of, vector)[0], None
+        found, numbers = self._values.mapped(with_slopes, vector)
+        with jax.default_matmul_precision("highest"):
+            errors = covariances.propagated(found, fits.errors, fits.covariance)
+        return numbers, rows.side_by_side(
+            [jnp.asarray(fits.errors), errors[..., vector.shape[-1] :]]
+        )
+
+
+def _of_chain(samples: Any, xp: Any) -> dict[str, Any]:
+    """The samples are along the last axis but one."""
+    if xp is jnp:
+        samples = rows.unsharded(samples, [-2])
+    median, low, high = xp.percentile(samples, np.array([50.0, *PERCENTILES]), axis=-2)
     # Taking off one sample makes the error of a constant exactly zero.
-    error = (samples - samples[0]).std(axis=0, ddof=1)
-    return Estimates(_leaves_of(parts), median, error, np.array(interval))
-
-
-def _leaves_of(parts: list[Derived]) -> list[Leaf]:
-    return [leaf for part in parts for leaf in part.leaves]
-
-
-def _derived_numbers(parts: list[Derived], leaves: list[Any]) -> Array:
-    return np.concatenate([np.empty(0), *(part.numbers(leaves) for part in parts)])
-
-
-def as_covariance(given: Any, names: labels.Labels, choices: Choices) -> Array:
-    size = choices.free.size
-    try:
-        matrix = np.asarray(given, float)
-    except (TypeError, ValueError):
-        matrix = np.empty(0)
-    if matrix.shape != (size, size):
-        form = f"has the shape {matrix.shape}" if matrix.size else f"is {brief(given)}"
-        raise StructureError(
-            f"The covariance {form}, but must be an array of the shape {(size, size)}, for "
-            f"{names}. For independent standard errors, pass np.diag(errors**2)."
-        )
-    for axis, attribute in enumerate(("index", "columns") if hasattr(given, "columns") else ()):
-        if labels.are_names(own := list(getattr(given, attribute))):
-            matrix = matrix.take(names.order_of(own, f"The covariance's {attribute}"), axis)
-    if (negative := choices.free[np.diag(matrix) < 0]).size:
-        raise OptionError(
-            f"The covariance has a negative variance for {choices.numbering.listing(negative)}. An "
-            "inverse Hessian has that away from a minimum. Fit on, or fix what the data leave open."
-        )
-    errors = np.sqrt(np.diag(matrix))
-    with np.errstate(invalid="ignore"):
-        is_lopsided = abs(matrix - matrix.T) > 0.1 * np.outer(errors, errors)
-    for pair in np.argwhere(is_lopsided)[:1]:
-        raise OptionError(
-            f"The covariance is not symmetric for {choices.numbering.listing(choices.free[pair])}. "
-            "From a Jacobian J of the scaled residuals, it is np.linalg.inv(J.T @ J)."
-        )
-    return matrix
-
-
-def of_point(fit: Fit, vector: Array, covariance: Array | None) -> Estimates:
-    extended = fit.extended(vector)
-    best = fit.leaves(extended)
-    parts = derived_parts(fit.choices, best)
-    value = np.concatenate([extended, _derived_numbers(parts, best)])
-    if covariance is None:
-        return Estimates(_leaves_of(parts), value, None, None)
-    errors = [np.sqrt(np.diag(covariance))]
-    if value.size > vector.size:
-        counts = [extended.size - vector.size, *(part.size for part in parts)]
-        slopes = _slopes(fit, parts, vector, _steps_for(fit, parts, vector, errors[0]))
-        errors += [_propagated(*each, covariance) for each in zip(slopes, counts, strict=True)]
-    return Estimates(_leaves_of(parts), value, np.concatenate(errors), None)
-
-
-def _steps_for(fit: Fit, parts: list[Derived], vector: Array, errors: Array) -> Array:
-    """A step is small beside its entry's error, and large beside the rounding of its value."""
-    of_results = [fit.epsilon, *(part.epsilon for part in parts)]
-    coarsest = max(*of_results, fit.bounds.rounding.max(initial=0.0))
-    scales = np.where(np.isfinite(errors) & (errors > 0), errors, abs(vector) + (vector == 0))
-    share = np.cbrt(coarsest)
-    steps: Array = np.maximum(scales * share, abs(vector) * share**2)
-    return steps
-
-
-def _slopes(fit: Fit, parts: list[Derived], vector: Array, steps: Array) -> list[dict[int, Array]]:
-    """For the computed numbers, and then for each part, the derivatives by each entry."""
-    holders: dict[int, list[int]] = {}
-    for position, part in enumerate(parts):
-        for entry in part.entries.tolist():
-            holders.setdefault(entry, []).append(position)
-
-    slopes: list[dict[int, Array]] = [{} for _ in range(1 + len(parts))]
-    for entry, (step, (low, high)) in enumerate(zip(steps, fit.bounds.of_entries, strict=True)):
-        if not fit.choices.computed and entry not in holders:
-            continue
-        # A function may be undefined beyond a bound.
-        below, above = vector.copy(), vector.copy()
-        below[entry] = max(vector[entry] - step, min(low, vector[entry]))
-        above[entry] = min(vector[entry] + step, max(high, vector[entry]))
-        width = above[entry] - below[entry]
-        below, above = fit.extended(below), fit.extended(above)
-        slopes[0][entry] = (above - below)[vector.size :] / width
-        changed = np.flatnonzero(above != below).tolist()
-        moved = {at for each in changed for at in holders.get(each, ())}
-        if moved:
-            lower, upper = fit.leaves(below), fit.leaves(above)
-            for at in moved:
-                slopes[1 + at][entry] = (
-                    parts[at].numbers(upper) - parts[at].numbers(lower)
-                ) / width
-    return slopes
-
-
-def _propagated(slopes: dict[int, Array], count: int, covariance: Array) -> Array:
-    entries = [entry for entry, column in slopes.items() if column.any()]
-    jacobian = np.reshape([slopes[entry] for entry in entries], (len(entries), count))
-    among = covariance[np.ix_(entries, entries)]
-    # An entry whose variance is unknown must spoil only the numbers that depend on it.
-    is_known = np.isfinite(np.diag(among))
-    among = np.where(np.outer(is_known, is_known), among, 0.0)
-    variance = ((among @ jacobian) * jacobian).sum(axis=0)
-    # Errors that cancel may leave a little below zero. More than that is no covariance's doing.
-    is_real = variance >= -1e-6 * (np.diag(among) @ jacobian**2)
-    is_sound = is_real & ~jacobian[~is_known].any(axis=0)
-    errors: Array = np.where(is_sound, np.sqrt(abs(variance)), np.nan)
-    return errors
+    error = (samples - samples[..., :1, :]).std(axis=-2, ddof=1)
+    return {"value": median, "error": error, "low": low, "high": high}

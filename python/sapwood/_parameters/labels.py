@@ -5,6 +5,8 @@ by its labels. `by_name` goes the other way. Neither imports the libraries that 
 """
 
 import collections
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,17 +16,25 @@ import numpy as np
 
 from sapwood import _compat
 from sapwood._batching import rows
-from sapwood._errors import LeafError, PathError, StructureError, listing, nearest, type_name
-from sapwood._parameters.choices import Choices
-from sapwood._parameters.numbering import would_round
+from sapwood._errors import (
+    LeafError,
+    OptionError,
+    PathError,
+    StructureError,
+    listing,
+    nearest,
+    type_name,
+)
+from sapwood._parameters.numbering import Indices, Numbering, on_the_host
+from sapwood._parameters.vetting import would_round
 from sapwood._rules import leaves
 
 _MOST_NAMES_COMPARED = 2000
 
 
 class Labels:
-    def __init__(self, choices: Choices) -> None:
-        self._numbering, self._free = choices.numbering, choices.free
+    def __init__(self, numbering: Numbering, free: Indices) -> None:
+        self._numbering, self._free = numbering, free
         self._names: list[str] | None = None
 
     @property
@@ -75,7 +85,7 @@ class Labels:
                 f"the dtype {vector.dtype}. To go from a model to its vector, use ravel."
             )
         if vector.dtype.names:
-            return self.as_vector({name: vector[name] for name in vector.dtype.names}, method)
+            return self.as_vector(self._as_array(vector, method), method)
         if vector.shape[-1:] != self._free.shape:
             raise StructureError(
                 f"{method} was given the shape {vector.shape}, but the last axis must have "
@@ -94,7 +104,7 @@ class Labels:
         if isinstance(given, tuple | list):
             is_traced = any(issubclass(kind, _compat.Tracer) for kind in set(map(type, given)))
             return jnp.stack(given) if is_traced else np.asarray(given)
-        if (labelled := columns_of(given)) is not None:
+        if (labelled := self.columns_of(given)) is not None:
             labels, column = labelled
             order = self.order_of(labels, f"The {type_name(given)} given to {method}")
             return self._joined([column(labels[place]) for place in order])
@@ -130,23 +140,59 @@ class Labels:
             columns = list(on_host.copy()) if on_host.ndim > 1 else on_host.tolist()
         return dict(zip(self.names, columns, strict=True))
 
+    def columns_of(self, given: Any) -> tuple[list[Any], Callable[[Any], Any]] | None:
+        """The labels of a mapping, a series or a table, and what reads each; otherwise None."""
+        read: Callable[[Any], Any] = functools.partial(operator.getitem, given)
+        if hasattr(given, "keys"):
+            labels = list(given.keys())
+        elif axis := _indexed_axis(given, -1):
+            labels, read = list(given.indexes[axis]), lambda label: given.sel({axis: label})
+        elif hasattr(given, "to_dict") and not hasattr(given, "shape"):  # This is iminuit's.
+            labels = self._unless_in_place(list(given.to_dict()))
+        else:
+            labels = list(getattr(getattr(given, "dtype", None), "names", None) or [0])
+        return (labels, read) if _are_names(labels) else None
 
-def on_the_host(array: Any) -> Any:
-    return array if type(array) is np.ndarray else np.asarray(jax.device_get(array), float)
+    def _unless_in_place(self, labels: list[Any]) -> list[Any]:
+        """iminuit makes names up if it is given none, so they count only if one of ours has moved."""
+        known = set(self.names)
+        pairs = zip(labels, self.names, strict=False)
+        return labels if any(label != name and label in known for label, name in pairs) else [0]
+
+    def in_order(self, covariance: Any, matrix: Any, given_vector: Any) -> Any:
+        """A covariance's `matrix`, with its rows and columns in the order of the names."""
+        axes: list[list[Any]] = [[0], [0]]
+        if hasattr(covariance, "columns"):
+            axes = [list(covariance.index), list(covariance.columns)]
+        elif all(dims := [_indexed_axis(covariance, axis) for axis in (-2, -1)]):
+            axes = [list(covariance.indexes[dim]) for dim in dims]
+        elif isinstance(covariance, np.ndarray) and hasattr(covariance, "to_dict"):
+            # iminuit's has an item for each pair of names, with the diagonal in order.
+            labels = [row for row, column in covariance.to_dict() if row == column]
+            if labels == self.names:
+                return matrix
+            axes = [self._unless_in_place(labels)] * 2
+        if named := list(filter(_are_names, axes)):
+            for axis, labels in ((-2, named[0]), (-1, named[-1])):
+                matrix = matrix.take(self.order_of(labels, "The covariance"), axis)
+        elif (labelled := self.columns_of(given_vector)) and labelled[0] != self.names:
+            raise OptionError(
+                f"report was given values in the order {listing(map(str, labelled[0]))}, and a "
+                f"covariance with no labels, which may be in that order or in that of names: "
+                f"{self}. Label it, as pandas.DataFrame(covariance, order, order) does, or put "
+                "both in the order of names."
+            )
+        return matrix
 
 
-def are_names(labels: Sequence[Any]) -> bool:
+def _indexed_axis(given: Any, axis: int) -> Any:
+    """xarray's `DataArray` keeps the labels of each axis in an index."""
+    dims = getattr(given, "dims", ())
+    return (
+        dims[axis] if len(dims) >= -axis and dims[axis] in getattr(given, "indexes", ()) else None
+    )
+
+
+def _are_names(labels: Sequence[Any]) -> bool:
     """A series or a table that was given no labels numbers its entries, and is read in order."""
     return not labels or any(isinstance(label, str) for label in labels)
-
-
-def columns_of(given: Any) -> tuple[list[Any], Callable[[Any], Any]] | None:
-    """The labels of a mapping, a series or a table, and what reads each; None for anything else."""
-    if hasattr(given, "keys"):
-        labels = list(given.keys())
-        return (labels, given.__getitem__) if are_names(labels) else None
-    # xarray's `DataArray` keeps the labels of each axis in an index.
-    if getattr(given, "dims", ()) and (axis := given.dims[-1]) in getattr(given, "indexes", ()):
-        labels = list(given.indexes[axis])
-        return (labels, lambda label: given.sel({axis: label})) if are_names(labels) else None
-    return None

@@ -1,13 +1,13 @@
-"""Gives every real number in a model an index, and finds numbers by pattern.
+"""Gives every real number in a model an index, and goes from indices to names and to values.
 
 A `Numbering` counts all the numbers, free or not, in leaf order. The rest of the package works on
-arrays of these indices, and comes back here to turn an index into a name.
+arrays of these indices. It holds none of the model's values, so one serves any number of models.
 """
 
 import bisect
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -16,17 +16,31 @@ import numpy as np
 
 from sapwood import _compat
 from sapwood._batching import rows
-from sapwood._errors import LeafError, PathError, listing
-from sapwood._paths import elements, patterns, rebuilding
-from sapwood._paths.cursor import Cursor
-from sapwood._rules.leaves import WEAK_TYPES, is_host_scalar
+from sapwood._errors import LeafError, listing
+from sapwood._paths import elements
+from sapwood._rules.leaves import WEAK_TYPES, is_abstract
 
 Array = np.ndarray[Any, Any]
 Indices = np.ndarray[Any, np.dtype[np.intp]]
 Mask = np.ndarray[Any, np.dtype[np.bool_]]
 
-# These are NumPy's codes for the dtypes, whatever their byte order.
-_LONG_DOUBLES, _WIDE_INTS = frozenset("gG"), frozenset("iIlLqQ")
+_WIDEST_IN_JAX = {np.longdouble: np.float64, np.clongdouble: np.complex128}
+
+
+def is_traced(*values: object) -> bool:
+    return any(isinstance(value, _compat.Tracer) for value in values)
+
+
+def library_for(*arrays: object) -> Any:
+    """NumPy, unless one of these is a JAX array."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def on_the_host(array: Any) -> Any:
+    """The array in float64 NumPy, unless it is traced."""
+    if is_traced(array):
+        return array
+    return np.asarray(jax.device_get(array) if isinstance(array, jax.Array) else array, float)
 
 
 class LeafType(NamedTuple):
@@ -75,6 +89,21 @@ class LeafType(NamedTuple):
             value = xp.stack([value.real, value.imag], axis=-1)
         return value.reshape(*batch, math.prod(self.real_shape))
 
+    def holding(self, numbers: Any) -> Any:
+        """The inverse of `numbers`. On the host, the leaf never shares memory with them."""
+        numbers = numbers.reshape(numbers.shape[:-1] + self.real_shape)
+        if type(numbers) is np.ndarray:
+            if self.is_complex:
+                numbers = np.ascontiguousarray(numbers).view(np.complex128)[..., 0]
+            array = numbers.astype(self.dtype)
+            return array if array.ndim else array.item() if self.is_python else array[()]
+        scalar_type = self.dtype.type  # It has no byte order.
+        dtype = jax.dtypes.canonicalize_dtype(_WIDEST_IN_JAX.get(scalar_type, scalar_type))
+        if self.is_complex:
+            numbers = numbers.astype(np.finfo(dtype).dtype)
+            numbers = jax.lax.complex(numbers[..., 0], numbers[..., 1])
+        return rows.weaken(numbers.astype(dtype)) if self.weak else numbers.astype(dtype)
+
 
 def names_in(path: str, real_shape: tuple[int, ...], is_complex: bool, offsets: Any) -> list[str]:
     """The names of some of the numbers of the leaf at `path`."""
@@ -87,183 +116,81 @@ def names_in(path: str, real_shape: tuple[int, ...], is_complex: bool, offsets: 
     return names
 
 
-def is_on_host(value: object) -> bool:
-    return isinstance(value, np.ndarray) or is_host_scalar(value)
-
-
-def has_symbolic_shape(value: Any) -> bool:
-    return not all(isinstance(size, int) for size in getattr(value, "shape", ()))
-
-
-def would_round(value: Any) -> bool:
-    """Whether a vector's floats lack some digits of a long double or of a large int."""
-    code = getattr(getattr(value, "dtype", None), "char", None)
-    if code in _LONG_DOUBLES and is_on_host(value):
-        with np.errstate(over="ignore"):
-            return not np.array_equal(np.asarray(value, complex), value, equal_nan=True)
-    if code in _WIDE_INTS and (is_on_host(value) or can_be_donated(value)):
-        real = np.dtype(float) if is_on_host(value) else jax.dtypes.canonicalize_dtype(float)
-        ints = np.ravel(jax.device_get(value))
-        large = ints[abs(ints) > 2 ** np.finfo(real).nmant]
-        return bool(large.tolist() != large.astype(real).tolist())  # Python compares exactly.
-    return False
-
-
 def can_be_donated(value: object) -> bool:
     return isinstance(value, jax.Array) and not isinstance(value, _compat.Tracer)
 
 
-def require_not_donated(value: Any, cursor: Cursor) -> None:
-    if can_be_donated(value) and value.is_deleted():
-        raise LeafError(
-            f"The array at {cursor.label} has been deleted, probably by a call that it was donated "
-            "to. A Parameters shares JAX arrays with its model, and fixed ones of over 16 MiB "
-            "with each result of unravel. Donate a copy, from jax.tree.map(jnp.copy, model)."
-        )
-
-
-class Numbers(NamedTuple):
-    """The indices of a leaf's numbers, or of some of them, in their shape."""
-
-    indices: Indices
-    is_complex: bool  # If so, the last axis is that of the real and imaginary halves.
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.indices.shape[:-1] if self.is_complex else self.indices.shape)
-
-
-class Match(NamedTuple):
-    """One place that a pattern matches."""
-
-    cursor: Cursor
-    way: tuple[patterns.Selector, ...]  # These steps of the pattern led to the cursor.
-    leaves: dict[Cursor, Numbers]  # A leaf that is no number is left out.
-
-    @property
-    def indices(self) -> Indices:
-        """They keep their shape if they are of one leaf."""
-        arrays = [numbers.indices for numbers in self.leaves.values()]
-        return arrays[0] if len(arrays) == 1 else _joined(arrays)
-
-
-def _joined(arrays: Iterable[Indices]) -> Indices:
-    return np.concatenate([np.empty(0, np.intp), *arrays], axis=None)
-
-
-def numbers_of(matches: Iterable[Match]) -> Indices:
-    return _joined(numbers.indices for match in matches for numbers in match.leaves.values())
-
-
 class Numbering:
-    """Unless `shared` is False, a part's numbers have the same indices at each of its paths."""
+    """Methods that take several numbers need them in ascending order, unless they say otherwise."""
 
-    def __init__(self, model: Any, shared: bool | None) -> None:
-        self.root = Cursor(model)
-        self.repeats = rebuilding.repeats_in(self.root, rebuilding.what_is_joined(shared))
-        self.cursors = rebuilding.distinct_leaves(self.root, self.repeats)
-        self.leaves = [LeafType.of(cursor.value) for cursor in self.cursors]
-        for index, leaf in enumerate(self.leaves):
-            if leaf and leaf.shape and has_symbolic_shape(leaf):
-                # It can only be fixed, and one number stands for it so that a pattern finds it.
-                self.leaves[index] = leaf._replace(shape=())
-        sizes = (math.prod(leaf.real_shape) if leaf else 0 for leaf in self.leaves)
+    def __init__(self, paths: list[str], leaves: list[LeafType | None]) -> None:
+        self.paths, self.leaves = paths, leaves
+        sizes = (math.prod(leaf.real_shape) if leaf else 0 for leaf in leaves)
         self.starts = [0, *itertools.accumulate(sizes)]
-        self.total = self.starts[-1]
-        self.index_of = {cursor: index for index, cursor in enumerate(self.cursors)}
-        for later, first in self.repeats.items():
-            indices = [self.index_of[leaf] for leaf in first.leaves()]
-            self.index_of.update(zip(later.leaves(), indices, strict=True))
+        self.total, self._ends = self.starts[-1], np.array(self.starts[1:], np.intp)
 
     def span(self, index: int) -> slice:
         return slice(self.starts[index], self.starts[index + 1])
 
-    def _leaves_holding(self, numbers: Indices) -> Indices:
-        """For each number, the index of its leaf."""
-        return np.searchsorted(self.starts[1:], numbers, side="right")
+    def label(self, index: int) -> str:
+        return self.paths[index] or "the root"
 
-    def at(self, cursor: Cursor, way: tuple[patterns.Selector, ...] = ()) -> Match:
-        leaves = {}
-        for below in cursor.leaves():
-            index = self.index_of[below]
-            if leaf := self.leaves[index]:
-                indices = np.arange(*self.starts[index : index + 2]).reshape(leaf.real_shape)
-                leaves[below] = Numbers(indices, leaf.is_complex)
-        return Match(cursor, way, leaves)
+    def leaves_holding(self, numbers: Indices) -> Indices:
+        """For each number, in any order, the index of its leaf."""
+        return np.searchsorted(self._ends, numbers, side="right")
 
-    def _within(self, element: elements.Element) -> Match:
-        match = self.at(element.cursor, element.way)
-        half = (..., elements.HALVES.index(element.half)) if element.half else ()
-        for cursor, (indices, is_complex) in match.leaves.items():
-            chosen = np.asarray(indices[(*element.key, *half)])
-            match.leaves[cursor] = Numbers(chosen, is_complex and not half)
-        return match
-
-    def find(self, pattern: object) -> list[Match]:
-        """Every match, also those that hold no numbers."""
-        places, within_arrays = elements.find(self.root, pattern)
-        way = patterns.parse(pattern)
-        return [*(self.at(cursor, way) for cursor in places), *map(self._within, within_arrays)]
-
-    def with_numbers(self, matches: list[Match], pattern: object) -> list[Match]:
-        """Those of a pattern's matches that hold numbers. It is an error if none does."""
-        useful = [match for match in matches if match.leaves]
-        if not useful and pattern != "**":
-            if all(match.cursor.is_static for match in matches):
-                patterns.find_traced(self.root, pattern)  # This says how to trace them.
-            names = listing(match.cursor.label for match in matches)
-            raise PathError(f"{pattern!r} matches no numbers, only {names}. Leave it out.")
-        return useful
-
-    def find_some(self, pattern: object) -> list[Match]:
-        return self.with_numbers(self.find(pattern), pattern)
+    def by_leaf(self, numbers: Indices) -> Iterator[tuple[int, Any, Indices]]:
+        """The index and the type of each leaf that has some of them, and their offsets in it."""
+        holders = self.leaves_holding(numbers)
+        cuts = np.flatnonzero(np.diff(holders, prepend=-1, append=-1)).tolist()
+        for first, last in itertools.pairwise(cuts):
+            index = int(holders[first])
+            yield index, self.leaves[index], numbers[first:last] - self.starts[index]
 
     def name(self, number: Any) -> str:
         index = bisect.bisect_right(self.starts, number) - 1
-        return self._names_in(index, [number - self.starts[index]])[0]
+        return self._names_in(index, self.leaves[index], [number - self.starts[index]])[0]
 
     def names(self, numbers: Indices) -> list[str]:
-        """The numbers must be in ascending order, as they must for `read` too."""
-        by_leaf = self._by_leaf(numbers)
-        return [name for index, offsets in by_leaf for name in self._names_in(index, offsets)]
+        return [name for each in self.by_leaf(numbers) for name in self._names_in(*each)]
+
+    def _names_in(self, index: int, leaf: Any, offsets: Any) -> list[str]:
+        return names_in(self.paths[index], leaf.real_shape, leaf.is_complex, offsets)
 
     def listing(self, numbers: Indices) -> str:
         return listing(map(self.name, numbers), total=len(numbers))
 
-    def _names_in(self, index: int, offsets: Any) -> list[str]:
-        leaf = self.leaves[index]
-        assert leaf is not None
-        return names_in(self.cursors[index].path, leaf.real_shape, leaf.is_complex, offsets)
+    def require_not_donated(self, index: int, value: Any) -> None:
+        if can_be_donated(value) and value.is_deleted():
+            raise LeafError(
+                f"The array at {self.label(index)} has been deleted, probably by a call that it "
+                "was donated to. A Parameters shares JAX arrays with its model, and fixed ones of "
+                "over 16 MiB with each result of unravel. Donate a copy, from "
+                "jax.tree.map(jnp.copy, model)."
+            )
 
-    def _by_leaf(self, numbers: Indices) -> Iterator[tuple[int, Indices]]:
-        ends = np.searchsorted(numbers, self.starts)
-        for index in np.flatnonzero(np.diff(ends)).tolist():
-            yield index, numbers[ends[index] : ends[index + 1]] - self.starts[index]
-
-    def read(self, numbers: Indices) -> Any:
-        """The starting values of some numbers. They are on the host, unless one is traced."""
-        chunks: list[Any] = [np.empty(0)]
-        for index, offsets in self._by_leaf(numbers):
-            leaf, cursor = self.leaves[index], self.cursors[index]
-            assert leaf is not None
-            value = cursor.value
-            if not is_on_host(value):
-                value = value[...] if isinstance(value, _compat.REF_TYPES) else value
-                if isinstance(value, _compat.Tracer):
-                    chunks.append(leaf.numbers(value, jnp)[offsets])
-                    continue
-                require_not_donated(value, cursor)
+    def read(self, values: Any, numbers: Indices) -> Any:
+        """Some numbers of these leaves, along a last axis: on the host, unless one is traced."""
+        chunks: list[Any] = []
+        for index, leaf, offsets in self.by_leaf(numbers):
+            value = values[index]
+            value = value[...] if isinstance(value, _compat.REF_TYPES) else value
+            if can_be_donated(value):
+                self.require_not_donated(index, value)
                 value = jax.device_get(value)
-            chunks.append(leaf.numbers(value, np)[offsets].astype(np.float64))
-        is_traced = any(isinstance(chunk, _compat.Tracer) for chunk in chunks)
-        return (jnp if is_traced else np).concatenate(chunks)
+            chunk = leaf.numbers(value, library_for(value))
+            chunk = chunk if offsets.size == chunk.shape[-1] else chunk[..., rows.compact(offsets)]
+            chunks.append(chunk if is_traced(chunk) else chunk.astype(float))
+        if not is_traced(*chunks):
+            return rows.side_by_side(chunks or [np.empty(0)])
+        is_wide = any(x.dtype == float or not jnp.issubdtype(x.dtype, jnp.floating) for x in chunks)
+        return rows.side_by_side([jnp.asarray(x, float if is_wide else np.float32) for x in chunks])
 
-    def known_values(self, numbers: Indices) -> tuple[Array, Mask]:
+    def read_known(self, values: Any, numbers: Indices) -> tuple[Array, Mask]:
         """As `read`, in any order, and whether each has a value. A tracer has none, and gives 1."""
-        abstract = (_compat.Tracer, jax.ShapeDtypeStruct)
-        has_value = np.array([not isinstance(each.value, abstract) for each in self.cursors], bool)
-        is_known = has_value[self._leaves_holding(numbers)]
+        has_value = np.array([not (is_traced(each) or is_abstract(each)) for each in values], bool)
+        is_known = has_value[self.leaves_holding(numbers)]
         distinct, places = np.unique(numbers[is_known], return_inverse=True)
-        values = np.ones(len(numbers))
-        values[is_known] = self.read(distinct)[places]
-        return values, is_known
+        known = np.ones(len(numbers))
+        known[is_known] = self.read(values, distinct)[places]
+        return known, is_known

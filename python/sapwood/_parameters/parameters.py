@@ -1,46 +1,51 @@
 """The public `Parameters` class.
 
-It reads the user's patterns once, and keeps a plan of the model's structure. `ravel` and `unravel`
-then take a short path for a NumPy vector, and leave everything else to the rest of the package.
+It reads the user's patterns once, into a layout. To JAX that is the static half of a pytree node,
+whose children are the model and the bounds. `ravel` and `unravel` take a short path for a NumPy
+vector, and leave everything else to the rest of the package.
 """
 
+import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 
 from sapwood import _compat
 from sapwood._errors import (
+    FormatError,
     LeafError,
-    OptionError,
+    SapwoodError,
     StructureError,
     as_names,
     as_sharing,
     by_pattern,
+    listing,
     type_name,
-    warn,
 )
-from sapwood._parameters import constants, estimates, labels, spreading, starts, vetting
-from sapwood._parameters.bounds import UNBOUNDED, Bounds, as_pairs
-from sapwood._parameters.choices import Choices, Request
-from sapwood._parameters.formulas import Formulas
-from sapwood._parameters.gathering import Gatherer
-from sapwood._parameters.numbering import Array
-from sapwood._parameters.report import Report, report_of
-from sapwood._parameters.scattering import Scatterer
+from sapwood._parameters import bounds as bounding
+from sapwood._parameters import computing, covariances, spreading, starts, vetting
+from sapwood._parameters.choices import Chooser, Request
+from sapwood._parameters.estimates import Fits
+from sapwood._parameters.layout import Layout
+from sapwood._parameters.numbering import Array, is_traced, library_for, on_the_host
+from sapwood._parameters.places import Places
+from sapwood._parameters.report import Report
+from sapwood._parameters.reporting import report_of
 from sapwood._parameters.transform import Transform
+from sapwood._parameters.values import Values
 from sapwood._paths import rebuilding
 from sapwood._paths.cursor import Cursor
 from sapwood._replay import recipes
 from sapwood._rules import classes, contents
-from sapwood._rules.leaves import epsilon, unshared
+from sapwood._rules.leaves import unshared
 from sapwood._stored import stable
 
 _Model = TypeVar("_Model")
 _FLOAT64 = np.dtype(np.float64)
+_MODEL, _BOUNDS = jax.tree_util.GetAttrKey("model"), jax.tree_util.GetAttrKey("bounds")
 
 
 class Parameters(Generic[_Model]):
@@ -49,19 +54,19 @@ class Parameters(Generic[_Model]):
     Patterns may reach into arrays, as in `weights[2]`. A complex number takes two entries, `.real`
     and `.imag`. Bools and random keys are always fixed. Later edits to `model` are not seen.
 
+    It is a pytree of the model's numbers and the bounds. So it may be an argument or a result of
+    `jit`, be made under `vmap` from traced values and bounds, and be stacked.
+
     Args:
         model: Any pytree. It gives the structure, the starting values and the fixed ones.
         free: Patterns for the numbers that vary. One that a constructor fixes must be named.
         fixed: Patterns for numbers that do not, even if `free` covers them.
         tied: For each follower pattern, the path of the leader that it copies, or a function of the
             model that computes it. Wildcards on both sides pair up, and subtrees pair by name.
-        bounds: For each pattern, `(low, high)`. `None` is no bound. A follower's bounds narrow
-            those of its leader.
+        bounds: For each pattern, `(low, high)`. `None` is no bound, and an array has one for each
+            match or each number. A follower's bounds narrow those of its leader.
         shared: Whether a part at several paths is one set of parameters, named by its first path,
             or one for each path. Left out, a mutable part is one, and a frozen one is refused.
-
-    Attributes:
-        size: The length of the vector.
 
     Examples:
         >>> model = {"a": {"flux": 1.0, "z": 0.5}, "b": {"flux": 2.0, "z": 0.5}}
@@ -71,6 +76,11 @@ class Parameters(Generic[_Model]):
         >>> parameters.unravel(np.array([0.7, 3.0]))
         {'a': {'flux': 1.0, 'z': 0.7}, 'b': {'flux': 3.0, 'z': 0.7}}
     """
+
+    # One that JAX has rebuilt has these values, since nothing is known of its leaves.
+    _request: Request | None = None
+    _is_vetted = False
+    _direct_shape: tuple[int] | None = None  # A vector of this shape is the list of the leaves.
 
     def __init__(
         self,
@@ -84,81 +94,108 @@ class Parameters(Generic[_Model]):
     ) -> None:
         names = as_names(free, "free"), as_names(fixed, "fixed")
         ties = dict(by_pattern({} if tied is None else tied, "tied="))
-        root, request = (
-            Cursor(model),
-            Request(*names, ties, as_pairs(bounds), as_sharing(shared), frees_constants=False),
+        pairs = bounding.as_pairs(bounds)
+        request = Request(*names, ties, pairs, as_sharing(shared), frees_constants=False)
+        vetting.vet_parts(root := Cursor(model))
+        root = root if (new := starts.with_float_starts(root, request)) is model else Cursor(new)
+        chooser, known = self._set_up(_snapshot(root, shared), request)
+        vetting.refuse_what_may_be_one(root, chooser.places, chooser.choices, shared)
+        for error in chooser.refusals:
+            raise error
+        computed = computing.try_out(self._values)
+        bounding.refuse_known_faults(self._values, known, computed)
+        self._is_vetted = (
+            computed is not None and not self._values.is_traced and known is self._limits
         )
-        vetting.vet_parts(root)
-        root = Cursor(starts.with_float_starts(Cursor(model), request))
-        self._set_up(_snapshot(root, shared), request)
-        vetting.refuse_what_may_be_one(root, self._choices, shared)
-        self._choices.refuse_what_is_undecided()
-        for doubt in self._choices.doubts:
-            warn(doubt)
 
-    def _set_up(self, model: _Model, request: Request) -> None:
-        """Loading a pickle does only this, so that each worker does not repeat the warnings."""
-        self._model, self._request = model, request
-        choices = self._choices = Choices(model, request)
-        vetting.refuse_what_a_vector_would_lose(choices)
-        numbering = choices.numbering
-        self.size: int = choices.free.size
-        self._shape = (self.size,)
-        self._labels = labels.Labels(choices)
-        self._gatherer, self._scatterer = Gatherer(numbering, choices.is_free), Scatterer(choices)
-        self._plan = self._gatherer.plan
-        self._rebuild = rebuilding.rebuilder(numbering.root, self._plan.rebuild, numbering.repeats)
-        self._formulas = None
-        if choices.computed:
-            self._formulas = Formulas(choices, self._scatterer, self._rebuild)
-        if request.bounds:
-            _ = self._bounds  # Reading them checks them.
+    def _set_up(self, model: _Model, request: Request) -> tuple[Chooser, Array]:
+        """Loading a pickle does only this, since what is stored has been accepted before."""
+        chooser = Chooser(Places(model, request.shared), request)
+        vetting.refuse_what_a_vector_would_lose(chooser.places, chooser.choices)
+        asked = bounding.asked_of(chooser)
+        self._model, self._limits, self._request = model, asked.bounds, request
+        self._layout = Layout(chooser, asked.others)
+        self._values = Values(self._layout, chooser.places.values, asked.bounds)
+        self._direct_shape = (self.size,) if self._layout.is_direct else None
+        return chooser, asked.known
+
+    def _flatten(self) -> tuple[Any, Layout]:
+        return (self._model, self._limits), self._layout
+
+    def _flatten_with_keys(self) -> tuple[Any, Layout]:
+        return ((_MODEL, self._model), (_BOUNDS, self._limits)), self._layout
+
+    @classmethod
+    def _unflatten(cls, layout: Layout, children: Iterable[Any]) -> Self:
+        new = object.__new__(cls)
+        new._layout, (new._model, new._limits) = layout, children
+        return new
 
     @functools.cached_property
-    def _bounds(self) -> Bounds:
-        computed_start = self._formulas.start if self._formulas else None
-        return Bounds(self._choices, self._request.bounds, computed_start)
+    def _values(self) -> Values:
+        leaves = self._layout.leaves_of(self._model, self._model)
+        return Values(self._layout, leaves, self._limits)
+
+    @functools.cached_property
+    def _bounds(self) -> bounding.Bounds:
+        return bounding.Bounds(self._values, self._is_vetted)
+
+    def _as_vector(self, given: Any, method: str) -> Any:
+        vector = self._layout.labels.as_vector(given, method)
+        return self._values.for_each_row(vector) if self._values.batch else vector
+
+    @property
+    def size(self) -> int:
+        """The length of the vector."""
+        return self._layout.size
 
     @property
     def names(self) -> list[str]:
         """The path of each entry of the vector."""
-        return self._labels.names.copy()
+        return self._layout.labels.names.copy()
 
     @property
-    def bounds(self) -> Array:
+    def bounds(self) -> Any:
         """The low and the high bound of each entry, in the shape `(size, 2)`, with infinities.
 
         They are for a solver to keep. `unravel` neither checks nor clips its vector.
         """
-        return self._bounds.of_entries.copy()
+        limits = on_the_host(self._limits)[..., : self.size, :]
+        return library_for(limits).broadcast_to(limits, (*self._values.batch, self.size, 2)).copy()
 
     def ravel(self, model: _Model | None = None) -> Any:
         """The vector of `model`, or of the original one. A stacked model gives one row each.
 
-        It is a float64 NumPy array, unless a free leaf is traced or all of them are JAX arrays.
+        It is a float64 NumPy array, unless a free leaf is traced or all of them are JAX arrays. A
+        row whose traced start or bounds are wrong is NaN.
 
         Examples:
             >>> sw.Parameters({"centre": (0.0, 1.0), "mass": 2.0}).ravel()
             array([0., 1., 2.])
         """
-        if model is None:
-            model = self._model
+        vector = self._gathered(self._model if model is None else model)
+        return vector if self._is_vetted else self._bounds.with_nan_where_wrong(vector)
+
+    def _gathered(self, model: Any) -> Any:
+        layout = self._layout
         try:
-            gathered = self._plan.gather(model)
+            gathered = layout.plan.gather(model)
         except LeafError:  # It has a unit or a mask, which does no harm in a fixed leaf.
             gathered = None
         if gathered is not None and (
-            len(gathered) == 1 or self._gatherer.complete(gathered[0], gathered[1:])
+            len(gathered) == 1 or layout.gatherer.complete(gathered[0], gathered[1:])
         ):
             return gathered[0]
         try:
-            return self._gatherer.in_full(model)
+            leaves = layout.leaves_of(model, self._model)
         except StructureError:
             # Its starts may be ints, or one of the classes may have turned out to have a cache.
-            again = _load(self._model, *self.__reduce__()[1][1:])
-            if again.names != self.names:
+            layout = _load(*self._as_stored())._layout
+            if layout.labels.names != self.names:
                 raise
-            return again._gatherer.in_full(starts.with_floats_as_in(Cursor(self._model), model))
+            model = starts.with_floats_as_in(Cursor(self._model), model)
+            leaves = layout.leaves_of(model, self._model)
+        return layout.gatherer.in_full(leaves)
 
     def unravel(self, vector: Any) -> _Model:
         """The model with these values. Leading axes give a stacked model.
@@ -172,14 +209,11 @@ class Parameters(Generic[_Model]):
             >>> jax.grad(lambda v: parameters.unravel(v)["mass"] ** 2)(jnp.ones(2)).tolist()
             [2.0, 0.0]
         """
-        if type(vector) is np.ndarray and vector.dtype is _FLOAT64 and vector.shape == self._shape:
-            if self._scatterer.is_direct:
-                return self._rebuild(vector.tolist())  # type: ignore[no-any-return]
-        else:
-            vector = self._labels.as_vector(vector, "unravel")
-        if self._formulas:
-            vector = self._formulas.extended(vector)
-        return self._rebuild(self._scatterer.leaves(vector))  # type: ignore[no-any-return]
+        shape = self._direct_shape
+        if type(vector) is np.ndarray and vector.dtype is _FLOAT64 and vector.shape == shape:
+            return self._layout.rebuild(vector.tolist())  # type: ignore[no-any-return]
+        values, vector = self._values, self._as_vector(vector, "unravel")
+        return values.model(computing.buffer_for(values, vector))  # type: ignore[no-any-return]
 
     def fill(self, values: Mapping[str, Any], default: Any) -> Array:
         """An entry for each free number, in the vector's order: step sizes, scales and the like.
@@ -195,10 +229,13 @@ class Parameters(Generic[_Model]):
             >>> parameters.fill({"centre": 0.5}, default=parameters.ravel())
             array([0.5, 1. ])
         """
-        labelled = labels.columns_of(default)
-        if labelled and not set(labelled[0]).isdisjoint(self._labels.names):
-            default = self._labels.as_vector(default, "fill")
-        return spreading.fill(self._choices, values, default)
+        layout, labels = self._layout, self._layout.labels
+        if (labelled := labels.columns_of(default)) and not set(labelled[0]).isdisjoint(
+            labels.names
+        ):
+            default = labels.as_vector(default, "fill")
+        places = Places(self._values.first_model(), layout.request.shared)
+        return spreading.fill(places, layout.choices, values, default)
 
     def unconstrained(self) -> "Parameters[_Model]":
         """A `Parameters` with the same names, whose vector may be anything.
@@ -211,20 +248,22 @@ class Parameters(Generic[_Model]):
             >>> anywhere.unravel(np.array([1000.0]))
             {'share': 1.0}
         """
-        return _Unconstrained(self)
+        anywhere = object.__new__(_Unconstrained)
+        vars(anywhere).update(vars(self), _transform=Transform(self._bounds))
+        return anywhere
 
     def log_jacobian(self, vector: Any) -> Any:
         """What a sampler of this vector adds to the model's log density.
 
-        It is zero, unless this `Parameters` comes from `unconstrained`. Leading axes are kept.
+        It is zero, unless this `Parameters` comes from `unconstrained`. It is minus infinity where
+        a computed number is outside its bounds. Leading axes are kept.
 
         Examples:
             >>> anywhere = sw.Parameters({"share": 0.5}, bounds={"share": (0, 1)}).unconstrained()
             >>> print(np.exp(anywhere.log_jacobian(np.zeros(1))).round(6))
             0.25
         """
-        vector = self._labels.as_vector(vector, "log_jacobian")
-        return (np if type(vector) is np.ndarray else jnp).zeros(vector.shape[:-1])[()]
+        return self._bounds.log_density(self._as_vector(vector, "log_jacobian"))
 
     def to_dict(self, vector: Any) -> dict[str, Any]:
         """Each name with its entry, or with its column if the vector has leading axes.
@@ -236,19 +275,28 @@ class Parameters(Generic[_Model]):
             >>> sw.Parameters({"centre": (0.0, 1.0)}).to_dict([2.0, 3.0])
             {'centre[0]': 2.0, 'centre[1]': 3.0}
         """
-        return self._labels.by_name(self._labels.as_vector(vector, "to_dict"))
+        return self._layout.labels.by_name(self._layout.labels.as_vector(vector, "to_dict"))
 
-    def report(self, vector: Any, covariance: Any = None) -> Report:
+    def report(
+        self,
+        vector: Any,
+        covariance: Any = None,
+        *,
+        computed: Mapping[str, Callable[[_Model], Any]] | None = None,
+    ) -> Report:
         """A table of every free, tied, fixed and derived number, with its error.
 
         It prints as text, shows as HTML in a notebook, and is a mapping from names to rows. A row
-        has a `name`, a `role`, a `value`, an `error`, an `interval` and `on_bound`.
+        has a `name`, a `role`, a `value`, an `error`, an `interval` and `on_bound`. A pattern with
+        a wildcard gives a row of columns. For a batch of fits the figures are arrays, and
+        `report.failed` marks the fits that have none.
 
         Args:
             vector: The best fit. Or a chain, with leading axes: the rows then have its median, its
                 standard deviation, and the interval from its 16th to its 84th percentile.
             covariance: That of the best fit's entries, which is propagated to first order. Without
-                it the errors are `None`.
+                it the errors are `None`. With the vector's leading axes, the two are a batch of fits.
+            computed: For each name, a function of the model, whose result gets rows of its own.
 
         Examples:
             >>> tied = {"weak": lambda m: m["strong"] / 3}
@@ -259,82 +307,81 @@ class Parameters(Generic[_Model]):
             weak    tied  2.00   0.10   computed
             1 free, 1 tied, 0 fixed, 0 derived. Errors are from the covariance.
         """
-        vector = self._labels.as_vector(vector, "report")
-        leaves = (cursor.value for cursor in self._choices.numbering.cursors)
-        if any(isinstance(each, _compat.Tracer) for each in (vector, covariance, *leaves)):
-            raise LeafError("report needs concrete numbers. Call it outside jit, grad and vmap.")
-        if covariance is not None:
-            if vector.ndim > 1:
-                raise OptionError(
-                    f"report was given a chain of the shape {vector.shape}, and a covariance. A "
-                    "chain has errors of its own, so pass it alone, or pass one vector."
-                )
-            covariance = estimates.as_covariance(covariance, self._labels, self._choices)
-        return self._report(labels.on_the_host(vector), covariance)
+        layout, given, errors = self._layout, vector, None
+        vector = on_the_host(self._as_vector(given, "report"))
+        functions = dict(by_pattern({} if computed is None else computed, "computed="))
+        with np.errstate(all="ignore"), jax.numpy_rank_promotion("allow"):
+            if covariance is not None:
+                matrix = covariances.as_matrix(covariance, vector, layout)
+                covariance = layout.labels.in_order(covariance, matrix, given)
+                errors = covariances.errors_in(covariance, layout)
+            vector, errors = self._in_model_values(vector, errors)
+            return report_of(self._bounds, Fits(vector, covariance, errors, functions))
 
-    def _report(self, vector: Array, covariance: Array | None) -> Report:
-        formulas = self._formulas
-        fit = estimates.Fit(
-            self._choices,
-            formulas.extended if formulas else lambda values: values,
-            self._scatterer.leaves,
-            self._bounds,
-            formulas.epsilon if formulas else epsilon(float),
-        )
-        if vector.ndim > 1:
-            made = estimates.of_chain(fit, vector)
-            count = math.prod(vector.shape[:-1])
-            basis = f"Medians and standard deviations of {count:,} samples."
-        else:
-            made = estimates.of_point(fit, vector, covariance)
-            basis = "" if covariance is None else "Errors are from the covariance."
-        basis += constants.left_out(self._choices.numbering.root)
-        return report_of(self._choices, self._bounds, made, basis)
+    def _in_model_values(self, vector: Any, errors: Any) -> tuple[Any, Any]:
+        return vector, errors
 
     def __repr__(self) -> str:
-        return f"Parameters({type_name(self._model)}, {self.size} free: {self._labels})"
+        return f"Parameters({type_name(self._model)}, {self.size} free: {self._layout.labels})"
+
+    def _as_stored(self) -> tuple[Any, ...]:
+        """The arguments of `_load`. If JAX has rebuilt this, they give its layout, but no data."""
+        is_as_made = self._request is not None and not is_traced(self._limits)
+        later = (self._request if self._request and is_as_made else self._layout.request)._asdict()
+        model = self._model if is_as_made else self._values.first_model()
+        return model, later.pop("free"), later.pop("fixed"), later.pop("tied"), later
 
     def __reduce__(self) -> Any:
-        later = self._request._asdict()
-        return _load, (self._model, later.pop("free"), later.pop("fixed"), later.pop("tied"), later)
+        if self._request:
+            return _load, self._as_stored()
+        data = self._layout.numbering.paths, self._model, self._limits
+        return _load_with_data, (self._as_stored(), *data)
 
 
 class _Unconstrained(Parameters[_Model]):
     """It shares everything with the bounded one, and transforms each vector on its way."""
 
-    def __init__(self, bounded: Parameters[_Model]) -> None:
-        vars(self).update(vars(bounded))
-        self._bounded, self._transform = bounded, Transform(bounded._choices, bounded._bounds)
+    @functools.cached_property
+    def _transform(self) -> Transform:
+        return Transform(self._bounds)
 
     @property
-    def bounds(self) -> Array:
-        return np.full((self.size, 2), UNBOUNDED)
+    def bounds(self) -> Any:
+        return np.full((*self._values.batch, self.size, 2), bounding.UNBOUNDED)
 
     def ravel(self, model: _Model | None = None) -> Any:
-        return self._transform.unbounded(self._bounded.ravel(model), is_start=model is None)
+        return self._transform.unbounded(super().ravel(model))
 
     def unravel(self, vector: Any) -> _Model:
-        vector = self._labels.as_vector(vector, "unravel")
-        return self._bounded.unravel(self._transform.bounded(vector))
+        return super().unravel(self._transform.bounded(self._as_vector(vector, "unravel")))
 
     def unconstrained(self) -> Parameters[_Model]:
         return self
 
     def log_jacobian(self, vector: Any) -> Any:
-        return self._transform.log_jacobian(self._labels.as_vector(vector, "log_jacobian"))
+        vector = self._as_vector(vector, "log_jacobian")
+        total = self._transform.log_slopes(vector).sum(axis=-1)
+        if self._layout.computed_bounded.size:
+            return total + self._bounds.log_density(self._transform.bounded(vector))
+        return total
 
-    def _report(self, vector: Array, covariance: Array | None) -> Report:
-        if covariance is not None:
-            slopes = self._transform.slopes(vector)
-            with np.errstate(invalid="ignore"):  # On a bound, a zero slope may meet an infinity.
-                covariance = covariance * np.outer(slopes, slopes)
-        return self._bounded._report(self._transform.bounded(vector), covariance)
+    def _in_model_values(self, vector: Any, errors: Any) -> tuple[Any, Any]:
+        if errors is not None:
+            log_slopes = self._transform.log_slopes(vector)
+            errors = errors * library_for(log_slopes).exp(log_slopes)
+        return self._transform.bounded(vector), errors
 
     def __repr__(self) -> str:
-        return f"{self._bounded!r}.unconstrained()"
+        return f"{super().__repr__()}.unconstrained()"
 
     def __reduce__(self) -> Any:
-        return _load_unconstrained, (self._bounded,)
+        bounded = object.__new__(Parameters)
+        vars(bounded).update(vars(self))
+        return _load_unconstrained, (bounded,)
+
+
+for _cls in (Parameters, _Unconstrained):
+    _compat.register_node(_cls, _cls._flatten, _cls._unflatten, _cls._flatten_with_keys)
 
 
 def _snapshot(root: Cursor, shared: bool | None) -> Any:
@@ -361,7 +408,23 @@ def _load(
                 recipes.keep_all(value)
     parameters = object.__new__(Parameters)
     parameters._set_up(model, Request(tuple(free), tuple(fixed), tied, **later))
+    parameters._is_vetted = True
+    with contextlib.suppress(SapwoodError):  # The first row of a stack may be a bad one.
+        computing.try_out(parameters._values)
     return parameters
+
+
+@stable("parameters_with_data")
+def _load_with_data(arguments: Any, paths: list[str], model: Any, limits: Any) -> Any:
+    """`limits` has the bounds by their place, so the leaves must still be those of `paths`."""
+    layout = _load(*arguments)._layout
+    if layout.numbering.paths != paths:
+        changed = listing(sorted({*paths} ^ {*layout.numbering.paths})) or "their order"
+        raise FormatError(
+            f"The leaves of this {type_name(model)} have changed since its Parameters were stored "
+            f"({changed}). Load them with the classes as they were."
+        )
+    return Parameters._unflatten(layout, (model, limits))
 
 
 @stable("unconstrained")

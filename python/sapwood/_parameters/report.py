@@ -1,13 +1,16 @@
 """What `Parameters.report` returns: rows to look up by name, and a table to read.
 
-`report_of` joins the estimates to the model's numbers. A `Report` keeps them as columns, and makes
-a row only when it is asked for, since a model may hold millions of numbers as fixed data.
+A `Report` keeps its figures as columns, and makes a row only when it is asked for, since a model
+may hold millions of numbers as fixed data.
 """
 
 import bisect
+import collections
+import contextlib
 import functools
 import itertools
 import math
+import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,18 +20,18 @@ import numpy as np
 from sapwood._errors import PathError, nearest
 from sapwood._explain.describe import table_as_html, table_as_text
 from sapwood._parameters import digits
-from sapwood._parameters.bounds import UNBOUNDED, Bounds, in_words, is_outside
-from sapwood._parameters.choices import Choices
-from sapwood._parameters.estimates import PERCENTILES, Estimates, Leaf
-from sapwood._parameters.numbering import Array, names_in
+from sapwood._parameters.bounds import in_words
+from sapwood._parameters.estimates import PERCENTILES
+from sapwood._parameters.extras import Leaf
+from sapwood._parameters.numbering import Array, library_for, names_in
+from sapwood._paths import access, patterns
 from sapwood._paths.elements import HALVES
 from sapwood._stored import stable
 
 _ROLES = ("free", "tied", "fixed", "derived")
-_FREE, _TIED, _FIXED, _DERIVED = range(4)
+FREE, TIED, FIXED, DERIVED = range(4)
 _PLACES = ("", "ON ITS LOWER BOUND", "ON ITS UPPER BOUND", "OUTSIDE ITS BOUNDS")
-_ON_LOWER, _ON_UPPER, _OUTSIDE = 1, 2, 3
-_NEARLY = 1e-5  # A solver that ends within this share of its way to a bound has run into it.
+ON_LOWER, ON_UPPER, OUTSIDE = 1, 2, 3
 _MOST_ROWS = 500
 _LARGEST_LISTED = 12  # A larger array that is all fixed or derived gets one line in the table.
 _ENDING = re.compile(r"(.*?)(?:\[([0-9]{1,18}(?:, [0-9]{1,18})*)\])?(?:\.?(real|imag))?", re.DOTALL)
@@ -36,12 +39,14 @@ _ENDING = re.compile(r"(.*?)(?:\[([0-9]{1,18}(?:, [0-9]{1,18})*)\])?(?:\.?(real|
 
 @stable("report_row")
 class Row(NamedTuple):
+    """For a batch of fits, or a pattern with a wildcard, the figures are arrays."""
+
     name: str
     role: str
-    value: float
-    error: float | None
-    interval: tuple[float, float] | None
-    on_bound: bool
+    value: Any
+    error: Any  # This is None without a covariance or a chain.
+    interval: tuple[Any, Any] | None
+    on_bound: Any
 
 
 class _NoRow(PathError, KeyError):
@@ -59,16 +64,34 @@ class Report(Mapping[str, Row]):
         columns: For each number, its `role`, `value`, `bounds`, `place` among them and `leader`,
             which is -1 unless it copies a number. It may also have an `error` and an `interval`.
         basis: A sentence that says where the errors come from, and any further lines of text.
+        batch: For a batch of fits, the `value`, `place` and perhaps `error`, `low` and `high` of
+            each fit along a last axis. The column `slot` says where each number is on that, or is
+            -1 if it is the same in all. The other columns have medians. `failed` is a mask.
+        repeats: For each later path of a shared part, that path, the first, and how many of the
+            leaves come before it.
     """
 
-    def __init__(self, leaves: Sequence[Any], columns: dict[str, Array], basis: str) -> None:
+    def __init__(
+        self,
+        leaves: Sequence[Any],
+        columns: dict[str, Array],
+        basis: str,
+        batch: dict[str, Any] | None = None,
+        repeats: Sequence[tuple[str, str, int]] = (),
+    ) -> None:
         self._leaves = [Leaf(*leaf) for leaf in leaves]
-        self._columns, self._basis = columns, basis
+        self._columns, self._basis, self._batch, self._repeats = columns, basis, batch, repeats
         sizes = (math.prod(leaf.real_shape) for leaf in self._leaves)
         self._starts = [0, *itertools.accumulate(sizes)]
 
     def __reduce__(self) -> Any:
-        return Report, (list(map(tuple, self._leaves)), self._columns, self._basis)
+        leaves = list(map(tuple, self._leaves))
+        return Report, (leaves, self._columns, self._basis, self._batch, self._repeats)
+
+    @property
+    def failed(self) -> Any:
+        """For each fit of a batch, whether it lacks values or errors. The table says why."""
+        return self._batch["failed"] if self._batch else False
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -102,15 +125,66 @@ class Report(Mapping[str, Row]):
                     return number if self._name(number) == name else None
         return None
 
-    def __getitem__(self, name: str) -> Row:
-        number = self._number(name) if isinstance(name, str) else None
-        if number is None:
+    @functools.cached_property
+    def _tree(self) -> Any:
+        """A tree that has the rows' paths, and their numbers for leaves, for a pattern to match."""
+        entries: list[tuple[float, str, Any]] = [
+            (before - 0.5, later, first) for later, first, before in self._repeats
+        ]
+        for index, leaf in enumerate(self._leaves):
+            numbers = np.arange(*self._starts[index : index + 2], dtype=float)
+            numbers = numbers.reshape(leaf.real_shape)
+            whole = numbers.view(complex)[..., 0] if leaf.is_complex else numbers
+            entries.append((index, leaf.path, whole))
+        top: dict[Any, Any] = collections.OrderedDict()
+
+        def place_of(path: str) -> tuple[Any, Any]:
+            node, (*way, last) = top, ["", *(each.names[0] for each in patterns.parse(path))]
+            for name in way:
+                node = node.setdefault(name, collections.OrderedDict())
+            return node, last
+
+        for _, path, value in sorted(entries, key=lambda entry: entry[0]):
+            # A name in `computed=` need not be a path, and a shared part need not have numbers.
+            with contextlib.suppress(PathError, LookupError, AttributeError, TypeError):
+                shown = operator.getitem(*place_of(value)) if isinstance(value, str) else value
+                operator.setitem(*place_of(path), shown)
+        return _with_lists(top.get("", {}))
+
+    def _numbers(self, name: Any) -> Any:
+        """The number of one row, or an array of those for a pattern with a wildcard."""
+        if isinstance(name, str) and (number := self._number(name)) is not None:
+            return number
+        if not isinstance(name, str) or "*" not in name:
             hint = nearest(str(name), itertools.islice(self, _MOST_ROWS))
             raise _NoRow(f"The report has no row {name!r}.{hint}")
-        own = {key: column[number].tolist() for key, column in self._columns.items()}
-        interval = tuple(own["interval"]) if "interval" in own else None
-        on_bound = own["place"] in (_ON_LOWER, _ON_UPPER)
-        return Row(name, _ROLES[own["role"]], own["value"], own.get("error"), interval, on_bound)
+        try:
+            found = access.column_of(self._tree, name)
+        except PathError as error:
+            raise _NoRow(f"The report has no rows {name!r}: {error}") from None
+        halves = [found.real, found.imag]
+        return (np.stack(halves, axis=-1) if np.iscomplexobj(found) else found).astype(np.intp)
+
+    def _figure(self, key: str, numbers: Any) -> Any:
+        """The axes are those that `get` gives for a stacked model: the matches come first."""
+        is_end = key in ("low", "high")
+        if (column := self._columns.get("interval" if is_end else key)) is None:
+            return None
+        found = column[numbers, int(key == "high")] if is_end else column[numbers]
+        if self._batch is None:
+            return found if found.ndim else found.item()
+        slots = self._columns["slot"][numbers]
+        own = self._batch[key][..., slots]
+        own = own if (slots >= 0).all() else np.where(slots >= 0, own, found)
+        return library_for(own).moveaxis(own, -slots.ndim, 0) if slots.ndim else own
+
+    def __getitem__(self, name: str) -> Row:
+        numbers = self._numbers(name)
+        keys = "value", "error", "low", "high", "place"
+        value, error, low, high, place = (self._figure(key, numbers) for key in keys)
+        roles = ", ".join(_ROLES[role] for role in np.unique(self._columns["role"][numbers]))
+        interval = None if low is None else (low, high)
+        return Row(name, roles, value, error, interval, (place == ON_LOWER) | (place == ON_UPPER))
 
     def _line(self, number: int, remark: str) -> list[str]:
         own = {key: column[number].tolist() for key, column in self._columns.items()}
@@ -120,12 +194,12 @@ class Report(Mapping[str, Row]):
             *own.get("interval", ()),
         ]
         cells = digits.to_the_error(figures, own.get("error"))
-        if own["role"] == _FIXED:
+        if own["role"] == FIXED:
             cells[1:] = [""] * len(cells[1:])
         notes = [_PLACES[own["place"]], remark]
-        if own["role"] == _TIED:
+        if own["role"] == TIED:
             notes.append(f"= {self._name(own['leader'])}" if own["leader"] >= 0 else "computed")
-        if np.isfinite(own["bounds"]).any() and (own["role"] == _FREE or own["place"]):
+        if np.isfinite(own["bounds"]).any() and (own["role"] == FREE or own["place"]):
             notes.append(f"bounds {in_words(*own['bounds'])}")
         name = self._name(number) or "(root)"
         return [name, _ROLES[own["role"]], *cells, "; ".join(filter(None, notes))]
@@ -135,7 +209,7 @@ class Report(Mapping[str, Row]):
         spans = itertools.pairwise(self._starts)
         for leaf, (start, stop) in zip(self._leaves, spans, strict=True):
             roles = self._columns["role"][start:stop]
-            if stop - start > _LARGEST_LISTED and roles.min() >= _FIXED:
+            if stop - start > _LARGEST_LISTED and roles.min() >= FIXED:
                 note = f"{stop - start:,} numbers"
                 yield [leaf.path, _ROLES[roles[0]], *[""] * figures, note], stop - start
             else:
@@ -165,57 +239,9 @@ class Report(Mapping[str, Row]):
         return table_as_html(*self._table())
 
 
-def _places(
-    value: Array, error: Array | None, bounds: Array, start: Array, rounding: Array
-) -> Array:
-    """Where each value lies among its bounds, as an index of `_PLACES`."""
-    places = np.zeros(value.size, np.int8)
-    with np.errstate(invalid="ignore"):
-        is_bounded = np.isfinite(bounds).any(axis=1)
-        places[is_bounded & is_outside(value, bounds[:, 0], bounds[:, 1], rounding)] = _OUTSIDE
-        for place, bound in zip((_ON_LOWER, _ON_UPPER), bounds.T, strict=True):
-            distance, way = abs(value - bound), abs(start - bound)
-            is_near = distance <= _NEARLY * np.where(way > 0, way, np.maximum(abs(bound), 1))
-            if error is not None:  # A small value that is well measured is not at zero.
-                is_near &= ~((error > 0) & (error < distance))
-            is_near |= distance <= 2 * rounding * abs(bound)
-            places[is_near & np.isfinite(bound)] = place
-    return places
-
-
-def report_of(choices: Choices, bounds: Bounds, estimates: Estimates, basis: str) -> Report:
-    numbering = choices.numbering
-    total, given = numbering.total, choices.free.size + choices.source.size - numbering.total
-    source, derived = choices.source[:total], np.arange(given, estimates.value.size)
-    entries = np.append(choices.entry_of[:total], derived)
-    start, _ = numbering.known_values(np.where(source < total, source, np.arange(total)))
-
-    def padded(of_model: Any, for_derived: Any) -> Array:
-        rest = np.full((derived.size, *np.shape(for_derived)), for_derived, of_model.dtype)
-        return np.concatenate([of_model[:total], rest])
-
-    def for_each_number(of_entries: Array, otherwise: Array) -> Array:
-        column = otherwise.copy()
-        column[entries >= 0] = of_entries[entries[entries >= 0]]
-        return column
-
-    role = np.select([choices.is_free, choices.is_follower], [_FREE, _TIED], _FIXED).astype(np.int8)
-    columns = {
-        "role": padded(role, _DERIVED),
-        "value": for_each_number(estimates.value, start := padded(start, 0.0)),
-        "bounds": padded(bounds.of_numbers, UNBOUNDED),
-        "leader": padded(np.where(choices.is_follower[:total] & (source < total), source, -1), -1),
-    }
-    if estimates.error is not None:
-        columns["error"] = for_each_number(estimates.error, np.zeros(entries.size))
-    if estimates.interval is not None:
-        columns["interval"] = for_each_number(estimates.interval.T, np.stack([start, start], 1))
-    rounding = padded(bounds.rounding_of_numbers, 0.0)
-    places = _places(columns["value"], columns.get("error"), columns["bounds"], start, rounding)
-    columns["place"] = np.where(entries >= 0, places, np.int8(0))
-    leaves = [
-        Leaf.at(cursor, leaf)
-        for cursor, leaf in zip(numbering.cursors, numbering.leaves, strict=True)
-        if leaf
-    ]
-    return Report(leaves + estimates.leaves, columns, basis)
+def _with_lists(node: Any) -> Any:
+    """A negative index needs a list."""
+    if not isinstance(node, dict):
+        return node
+    inner = collections.OrderedDict((name, _with_lists(each)) for name, each in node.items())
+    return list(inner.values()) if list(inner) == list(range(len(inner))) else inner

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from sapwood._errors import PathError, StructureError, brief, by_pattern, warn
+from sapwood._errors import OptionError, PathError, StructureError, by_pattern
 from sapwood._parameters.choices import Choices, is_outright
-from sapwood._parameters.numbering import Array, Indices, Mask, Match, numbers_of
+from sapwood._parameters.numbering import Array, Indices, Mask
+from sapwood._parameters.places import Match, Places, numbers_of
 
 
 class Spread(NamedTuple):
@@ -31,6 +32,24 @@ def _differ(first: Array, second: Array) -> Mask:
     return np.asarray(is_other.any(axis=tuple(range(1, first.ndim))))
 
 
+def _write(values: Array, matches: list[Match], given: Any, words: str) -> None:
+    """The given value is broadcast to the column that `get` would give for the matches."""
+    rank, indices = values.ndim - 1, np.empty(0)
+    try:
+        given = np.asarray(given, values.dtype)
+        for count, indices in enumerate(match.indices for match in matches):
+            is_column = given.ndim > indices.ndim + rank and len(given) in (1, len(matches))
+            own = given[count % len(given)] if is_column else given
+            values[indices, ...] = np.broadcast_to(own, indices.shape + values.shape[1:])
+    except ValueError:
+        for_each = (len(matches), *[1] * indices.ndim)
+        raise StructureError(
+            f"{words} do not fit its {len(matches)} matches of the shape {indices.shape}. Give one "
+            f"for them all, or an array of the shape {for_each} for each match, or one of the "
+            f"shape {indices.shape} or {(len(matches), *indices.shape)} for each number."
+        ) from None
+
+
 def spread(
     choices: Choices, entries: Iterable[tuple[Any, list[Match], Any]], blank: Array, option: str
 ) -> Spread:
@@ -39,32 +58,18 @@ def spread(
     values = np.full((count, *blank.shape), blank, blank.dtype)
     asked = Spread(values, np.full(count, -1), *np.zeros((3, count), bool))
     for turn, (pattern, matches, value) in enumerate(entries):
-        for indices in (match.indices for match in matches):
-            try:
-                given = np.asarray(value, blank.dtype)
-                values[indices, ...] = np.broadcast_to(given, indices.shape + blank.shape)
-            except ValueError:
-                raise StructureError(
-                    f"{option} has {brief(value)} for {pattern!r}, which has the shape "
-                    f"{indices.shape}. Give one value of the shape {blank.shape} for them all, or "
-                    "one for each number."
-                ) from None
+        _write(values, matches, value, f"The {option} for {pattern!r}")
         numbers = numbers_of(matches)
-        if numbers.size and (source[numbers] >= choices.numbering.total).all():
-            raise PathError(
-                f"{option} has a value for {pattern!r}, but a function computes "
-                f"{choices.numbering.listing(numbers)}, so the vector has no entry for it. Name "
-                "the parameters that the function reads instead."
-            )
         followers = numbers[choices.is_follower[numbers]]
         asked.turn[numbers] = turn
         asked.is_outright[numbers] = is_outright(pattern)
         asked.is_for_followers[numbers] = followers.size == numbers.size
-        # If the pattern covers the leader too, it is about the leader, and so is a later one.
-        leaders = source[followers]
-        along = (asked.turn[leaders] == turn) & ~_differ(values[followers], values[leaders])
-        asked.turn[followers[along]] = -1
-        asked.went_with_leader[followers[along]] = True
+        if followers.size:
+            # If the pattern covers the leader too, it is about the leader, and so is a later one.
+            leaders = source[followers]
+            along = (asked.turn[leaders] == turn) & ~_differ(values[followers], values[leaders])
+            asked.turn[followers[along]] = -1
+            asked.went_with_leader[followers[along]] = True
     return asked
 
 
@@ -80,30 +85,38 @@ def _is_whole_vector(default: Any, size: int, values: list[Any]) -> bool:
     return is_finite and all(np.shape(value)[-1:] != (2,) for value in values)
 
 
-def fill(choices: Choices, values: Mapping[str, Any], default: Any) -> Array:
+def fill(places: Places, choices: Choices, values: Mapping[str, Any], default: Any) -> Array:
     """What `Parameters.fill` gives."""
-    numbering, size = choices.numbering, choices.free.size
-    entries = [(key, numbering.find_some(key), value) for key, value in by_pattern(values, "fill")]
+    numbering, source, size = choices.numbering, choices.source, np.count_nonzero(choices.is_free)
+    entries = [(key, places.find_some(key), value) for key, value in by_pattern(values, "fill")]
+    for pattern, matches, _ in entries:
+        if (numbers := numbers_of(matches)).size and (source[numbers] >= numbering.total).all():
+            raise PathError(
+                f"fill has a value for {pattern!r}, but a function computes "
+                f"{numbering.listing(numbers)}, so the vector has no entry for it. Name the "
+                "parameters that the function reads instead."
+            )
     kinds = {np.asarray(value).dtype.kind for value in (default, *values.values())}
     dtype = float if kinds <= set("iuf") else bool if kinds == {"b"} else object
     # A value for several numbers says nothing of the shape of one entry.
     for_scalars = [v for _, matches, v in entries if any(m.indices.size == 1 for m in matches)]
     is_whole = _is_whole_vector(default, size, for_scalars)
     result = np.full(np.shape(default) if is_whole else (size, *np.shape(default)), default, dtype)
-    asked = spread(choices, entries, np.zeros(result.shape[1:], dtype), "fill")
+    asked = spread(choices, entries, np.zeros(result.shape[1:], dtype), "values")
 
-    numbers = np.flatnonzero((asked.turn >= 0) & choices.is_free[choices.source])
+    entry_of = (np.cumsum(choices.is_free) - 1)[source]
+    numbers = np.flatnonzero((asked.turn >= 0) & choices.is_free[source])
     numbers = numbers[np.argsort(asked.turn[numbers], kind="stable")]
     # A leader's own value stands, unless that came from a pattern for leader and follower alike.
-    may_write = (asked.turn[choices.source[numbers]] < 0) | asked.went_with_leader[numbers]
+    may_write = (asked.turn[source[numbers]] < 0) | asked.went_with_leader[numbers]
     writers = numbers[may_write | choices.is_free[numbers]]
-    result[choices.entry_of[writers]] = asked.values[writers]
-    is_lost = _differ(asked.values[numbers], result[choices.entry_of[numbers]])
+    result[entry_of[writers]] = asked.values[writers]
+    is_lost = _differ(asked.values[numbers], result[entry_of[numbers]])
     for number in numbers[is_lost & asked.is_for_followers[numbers]][:1]:
         leader = choices.leader_of(number)
-        warn(
+        raise OptionError(
             f"fill has a value for {numbering.name(number)}, which follows {leader}, but their one "
-            f"entry has been given another: {result[choices.entry_of[number]]}. Give a value only "
-            f"for {leader}. To combine bounds, use Parameters(bounds=...)."
+            f"entry has been given another: {result[entry_of[number]]}. Give a value only for "
+            f"{leader}. To combine bounds, use Parameters(bounds=...)."
         )
     return result

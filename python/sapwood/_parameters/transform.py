@@ -1,12 +1,13 @@
 """Maps a vector that may be anything to one that is inside the bounds, and back.
 
-Each bounded entry is `anchor + scale * t(sign * u)`. The anchor is a bound, and the sign points
-inwards from it. For one bound `t` is the softplus, and for two the logistic function; both have
-finite values and slopes for any finite `u`. All entries go through the same few array operations,
-with NumPy or under a trace, so a program does not grow with the number of bounds.
+With one bound, an entry is that bound plus or minus a softplus. With two, it is `low + (high - low)
+* logistic(u)`. Stored chains depend on both. They have finite values and slopes for any finite `u`.
+
+Numbers are densest near zero. So each entry is computed as `anchor + scale * shape(sign * u)`, from
+whichever of its bounds and their middle is nearest to zero. All entries go through the same few
+array operations, with NumPy or under a trace, so a program does not grow with the number of bounds.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,156 +15,236 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sapwood._batching.rows import compact
-from sapwood._errors import OptionError, warn
+from sapwood._batching import rows
+from sapwood._errors import OptionError
 from sapwood._parameters.bounds import Bounds, in_words, is_outside
-from sapwood._parameters.choices import Choices
-from sapwood._parameters.numbering import Array, Mask
-from sapwood._rules.leaves import epsilon
+from sapwood._parameters.numbering import Array, is_traced, library_for, on_the_host
+
+_NUDGE = 0.01
+"""A start on a bound moves inside by this share of the room, or of 1 if the room is larger."""
+
+_SPARSE = 1000  # If this many entries have no bound, it pays to pick out the others.
 
 
-class _Constants(NamedTuple):
-    """Each array has an item for each bounded entry."""
+class _Terms(NamedTuple):
+    """Each array has an item for each entry that is transformed."""
 
     xp: Any
-    at: Any  # These are the bounded entries. It is None if all of them are.
-    sign: Array
-    anchor: Array
-    scale: Array
-    has_two: Mask
-    least: Array  # These two are the bounds, moved inwards so far that rounding cannot cross them.
-    most: Array
-    low: Array
-    high: Array
-    rounding: Array
-
-    def taken(self, vector: Any) -> Any:
-        return vector if self.at is None else vector[..., self.at]
-
-    def put(self, vector: Any, values: Any) -> Any:
-        if self.at is None:
-            return values
-        if self.xp is jnp:
-            return vector.astype(values.dtype).at[..., self.at].set(values)
-        vector = vector.copy()
-        vector[..., self.at] = values
-        return vector
+    kinds: list[tuple[int, Any]]  # Each shape that occurs comes with a mask of its entries.
+    sign: Any
+    anchor: Any
+    scale: Any
+    log_room: Any
+    least: Any  # These two are the bounds, moved inwards so far that rounding cannot cross them.
+    most: Any
+    low: Any
+    high: Any
+    rounding: Any
+    start: Any
 
 
-def _bounded(each: _Constants, vector: Any) -> Any:
-    xp = each.xp
-    softplus = xp.logaddexp(0.0, each.sign * each.taken(vector))
-    values = each.anchor + each.scale * xp.where(each.has_two, -xp.expm1(-softplus), softplus)
-    return each.put(vector, xp.minimum(xp.maximum(values, each.least), each.most))
+_Function = Callable[[_Terms, Any], Any]
 
 
-def _log_slopes(each: _Constants, vector: Any) -> Any:
-    xp, inwards = each.xp, each.sign * each.taken(vector)
-    far_side = xp.where(each.has_two, xp.logaddexp(0.0, inwards), 0.0)
-    return np.log(abs(each.scale)) - xp.logaddexp(0.0, -inwards) - far_side
+def _by_kind(terms: _Terms, *shapes: Callable[[], Any]) -> Any:
+    """The shapes are for no bound, for one, for two from a bound, and for two from the middle."""
+    (first, _), *others = terms.kinds
+    result = shapes[first]()
+    for kind, mask in others:
+        result = terms.xp.where(mask, shapes[kind](), result)
+    return result
 
 
-def _log_jacobian(each: _Constants, vector: Any) -> Any:
-    return _log_slopes(each, vector).sum(axis=-1)
+def _bounded(terms: _Terms, vector: Any) -> Any:
+    xp, inwards = terms.xp, terms.sign * vector
+    softplus = xp.logaddexp(0.0, inwards)
+    shaped = _by_kind(
+        terms,
+        lambda: inwards,
+        lambda: softplus,
+        lambda: jax.nn.sigmoid(inwards) if xp is jnp else -np.expm1(-softplus),
+        lambda: xp.tanh(inwards / 2),
+    )
+    return xp.minimum(xp.maximum(terms.anchor + terms.scale * shaped, terms.least), terms.most)
 
 
-def _unbounded(each: _Constants, vector: Any) -> Any:
-    xp, values = each.xp, each.taken(vector)
-    t = (values - each.anchor) / each.scale
-    step = epsilon(t.dtype) if xp is jnp else np.finfo(float).eps
-    # A value on a bound would be infinitely far away, so it counts as being just inside.
-    t = xp.where(t > 0, t, step**2)
-    share = xp.where(each.has_two, xp.minimum(t, 1 - step / 2), 0.5)
-    inwards = xp.where(each.has_two, xp.log(share) - xp.log1p(-share), t + xp.log(-xp.expm1(-t)))
-    outside = is_outside(values, each.low, each.high, each.rounding)
-    return each.put(vector, xp.where(outside, np.nan, each.sign * inwards))
+def _log_slopes(terms: _Terms, vector: Any) -> Any:
+    xp, inwards = terms.xp, terms.sign * vector
+    one = -xp.logaddexp(0.0, -inwards)
+    two = 2 * one - inwards
+    shapes = lambda: xp.zeros_like(one), lambda: one, lambda: two, lambda: two
+    return terms.log_room + _by_kind(terms, *shapes)
+
+
+def _unbounded(terms: _Terms, values: Any) -> Any:
+    xp, low, high = terms.xp, terms.low, terms.high
+    step = float(np.finfo(values.dtype).eps)
+    room = xp.minimum(high / 2 - low / 2, 0.5) * 2
+    # There is no gradient on a bound, so a fit that started there could never leave.
+    nudge = xp.maximum(_NUDGE * room, 4 * step * abs(values))
+    nudge = xp.where(values <= low, nudge, xp.where(values >= high, -nudge, 0.0))
+    inside = xp.where(values == terms.start, values + nudge, values)
+    shaped = (inside - terms.anchor) / terms.scale
+    # Any other value on a bound counts as being just inside, and not as infinitely far away.
+    positive = xp.where(shaped > 0, shaped, step**2)
+    share = xp.minimum(positive, 1 - step / 2)
+    inwards = _by_kind(
+        terms,
+        lambda: shaped,
+        lambda: positive + xp.log(-xp.expm1(-positive)),
+        lambda: xp.log(share) - xp.log1p(-share),
+        lambda: 2 * xp.arctanh(xp.clip(shaped, step / 2 - 1, 1 - step / 2)),
+    )
+    # MINPACK takes its steps from the size of an entry, so it stalls on 1e-16, but not on zero.
+    has_two, precision = (low > -np.inf) & (high < np.inf), xp.maximum(terms.rounding, step)
+    low, high = xp.where(has_two, low, 0.0), xp.where(has_two, high, 0.0)
+    slack = xp.minimum(2 * precision * xp.maximum(-low, high), precision**0.5 * _size(values, xp))
+    is_midway = has_two & (abs(values - (low / 2 + high / 2)) <= slack)
+    if xp is jnp:  # The gradient is still that of the inverse.
+        inwards -= jax.lax.stop_gradient(jnp.where(is_midway, inwards, 0.0))
+    else:
+        inwards = np.where(is_midway, 0.0, inwards)
+    is_wrong = is_outside(values, terms.low, terms.high, terms.rounding)
+    return xp.where(is_wrong | xp.isnan(shaped), np.nan, terms.sign * inwards + 0.0)
+
+
+def _size(values: Any, xp: Any) -> Any:
+    """Zero has no digits to keep, so it is held to those of 1."""
+    return xp.where(values == 0, 1.0, abs(values))
+
+
+def _terms_for(low: Any, high: Any, start: Any, rounding: Any, xp: Any) -> _Terms:
+    """They are worked out on the host, as far as they are known there."""
+    own = library_for(low)
+    has_low, has_high = low != -np.inf, high != np.inf
+    has_two, lower, upper = (
+        has_low & has_high,
+        own.where(has_low, low, 0),
+        own.where(has_high, high, 0),
+    )
+    middle, half = lower / 2 + upper / 2, own.where(has_two, upper / 2 - lower / 2, 0.5)
+    is_central = has_two & (abs(middle) < own.minimum(abs(low), abs(high)))
+    is_from_high = ~is_central & (abs(high) < abs(low))
+    sign = own.where(is_from_high, -1.0, 1.0)
+    anchor = own.where(is_central, middle, own.where(is_from_high, upper, lower))
+    scale = sign * half * own.where(is_central, 1, 2)
+    masks = ~has_low & ~has_high, has_low ^ has_high, has_two & ~is_central, is_central
+    kinds = [(kind, mask) for kind, mask in enumerate(masks) if own is jnp or mask.any()]
+    least, most = low * (1 + own.sign(low) * rounding), high * (1 - own.sign(high) * rounding)
+    limits = least, most, low, high, rounding, start
+    return _Terms(xp, kinds or [(0, None)], sign, anchor, scale, own.log(half) + np.log(2), *limits)
+
+
+def _is_coarse(terms: _Terms, start: Any, dtype: Any) -> Any:
+    """Whether under half of a start's digits would be left, or no number between the bounds."""
+    xp, limits = library_for(start, terms.anchor), np.finfo(dtype)
+    way, scale, size = abs(start - terms.anchor), abs(terms.scale), _size(start, xp)
+    half = float(limits.eps) ** 0.5
+    is_flushed = (way < float(limits.tiny) * xp.maximum(scale, 1)) & (way > half * size)
+    is_cramped = (terms.least >= terms.most) | (scale > float(limits.max))
+    return (way * half > size) | is_flushed | is_cramped
 
 
 class Transform:
-    """Its methods take a NumPy or a JAX vector, with any leading axes."""
+    """Its methods take a NumPy or a JAX vector, whose first axes are those of the values' batch."""
 
-    def __init__(self, choices: Choices, bounds: Bounds) -> None:
-        self._numbering, self._bounds = choices.numbering, bounds
-        self._entries = np.flatnonzero(np.isfinite(bounds.of_entries).any(axis=1))
-        self._numbers = choices.free[self._entries]
-        self._start, self._is_start_known = self._numbering.known_values(self._numbers)
-        self._checked: set[Any] = set()
-        self._on_host = self._constants(np, np.dtype(float))
-        self.bounded = self._either_way(_bounded)
-        self.log_jacobian = self._either_way(_log_jacobian)
-        self._unbounded = self._either_way(_unbounded)
+    def __init__(self, bounds: Bounds) -> None:
+        self._bounds, self._values = bounds, bounds.values
+        values, self._size = bounds.values, bounds.values.layout.size
+        is_traced_here = values.is_traced or is_traced(values.bounds)
+        self._is_concrete = not is_traced_here and not is_traced(bounds.faults)
+        self._is_one_known = not values.batch and not is_traced(values.bounds)
+        self._at: Any = slice(self._size)
+        if self._is_one_known:
+            is_open = np.isinf(on_the_host(values.bounds)[self._at]).all(axis=1)
+            self._at = np.flatnonzero(~is_open) if is_open.sum() > _SPARSE else self._at
+        self._on_host: dict[int, _Terms] = {}
+        self._compiled = jax.jit(self._on_device, static_argnums=0, inline=True)
+        if self._is_one_known:
+            self._on_host[1] = self._terms(np.empty(self._size), np, known_only=True)
 
-    def _either_way(self, function: Callable[[_Constants, Any], Any]) -> Callable[[Any], Any]:
-        @functools.partial(jax.jit, inline=True)
-        def on_device(vector: Any) -> Any:
-            dtype = jax.dtypes.canonicalize_dtype(float)
-            return function(self._constants(jnp, dtype), vector.astype(dtype))
-
-        on_host = self._on_host
-        return lambda v: function(on_host, v) if type(v) is np.ndarray else on_device(v)
-
-    def _constants(self, xp: Any, dtype: Any) -> _Constants:
+    def _terms(self, vector: Any, xp: Any, known_only: bool = False) -> _Terms:
         """These are made anew for each trace, for the reason that `_compat.fresh_view` gives."""
-        low, high = self._bounds.of_entries[self._entries].T.copy()
-        # Numbers are densest near zero, so the bound that is nearer to it makes the better anchor.
-        is_from_low = abs(low) <= abs(high)
-        sign, anchor = np.where(is_from_low, 1.0, -1.0), np.where(is_from_low, low, high)
-        has_two = np.isfinite(low) & np.isfinite(high)
-        with np.errstate(over="ignore"):
-            scale = sign * np.where(has_two, high - low, 1.0)
-        own_rounding = 0.0 if dtype == np.float64 else epsilon(dtype)
-        rounding = np.maximum(self._bounds.rounding[self._entries], own_rounding)
-        least, most = low * (1 + np.sign(low) * rounding), high * (1 - np.sign(high) * rounding)
-        is_all = self._entries.size == len(self._bounds.of_entries)
-        at = None if is_all else compact(self._entries.copy())
-        made = _Constants(xp, at, sign, anchor, scale, has_two, least, most, low, high, rounding)
-        if dtype not in self._checked:
-            self._warn_if_coarse(made, dtype)
-            self._checked.add(dtype)
-        return made
+        values, layout, at = self._values, self._values.layout, self._at
+        dtype = np.dtype(vector.dtype)
+        low, high = (side[..., at] for side in self._bounds.sides(vector))
+        rounding = np.maximum(layout.rounding[at], 0.0 if dtype == float else np.finfo(dtype).eps)
+        numbers, start = layout.free[at], None
+        if self._is_one_known:
+            start, is_known = layout.numbering.read_known(values.leaves, numbers)
+            start[~is_known] = np.nan
+        with np.errstate(all="ignore"):
+            terms = _terms_for(low, high, start, values.aligned(rounding, 1, vector), xp)
+            # What a release has stored must open, and give what it gave.
+            is_checked = not layout.request.frees_constants
+            if start is not None and is_checked:
+                self._refuse_if_coarse(terms, start, dtype)
+            if start is not None and (known_only or self._is_concrete):
+                self._bounds.require_sound()
+                return terms._replace(start=values.aligned(start, 1, vector))
+            start = values.aligned(values.read(numbers), 1, vector)
+            is_wrong = _is_coarse(terms, start, dtype).any(axis=-1, keepdims=True) & is_checked
+        if (faults := self._bounds.faults) is not None:
+            is_wrong |= values.aligned(faults.any(axis=-1, keepdims=True), 1, vector)
+        poison = library_for(is_wrong).where(is_wrong, np.nan, 0.0)
+        anchor, log_room = terms.anchor + poison, terms.log_room + poison
+        return terms._replace(anchor=anchor, log_room=log_room, start=start)
 
-    def _warn_if_coarse(self, each: _Constants, dtype: Any) -> None:
-        """A value is measured from its anchor, so a distant one takes away its last digits."""
-        size = np.maximum(abs(self._start), 1.0)
-        is_far = abs(self._start - each.anchor) * epsilon(dtype) ** 0.5 > size
-        is_coarse = (is_far & self._is_start_known) | (abs(each.scale) > float(np.finfo(dtype).max))
-        for at in np.flatnonzero(is_coarse)[:1]:
-            warn(
-                f"The bounds {in_words(each.low[at], each.high[at])} are so far from "
-                f"{self._numbering.listing(self._numbers[is_coarse])} that in {dtype} the "
-                "unconstrained vector keeps under half of the digits. Narrow them, or write None "
-                "for no bound."
-            )
-
-    def slopes(self, vector: Array) -> Array:
-        """The derivative of each bounded entry by its unconstrained one, on the host."""
-        return self._on_host.put(np.ones_like(vector), np.exp(_log_slopes(self._on_host, vector)))  # type: ignore[no-any-return]
-
-    def unbounded(self, vector: Any, is_start: bool) -> Any:
-        """A value outside its bounds is refused on the host. In a JAX array it gives NaN."""
-        if type(vector) is np.ndarray:
-            values = self._on_host.taken(vector)
-            self._vet(self._on_host, values)
-            is_start = np.array_equal(values, self._start)
-        if is_start:
-            self._warn_if_stuck()
-        return self._unbounded(vector)
-
-    def _vet(self, each: _Constants, values: Array) -> None:
-        for place in np.argwhere(is_outside(values, each.low, each.high, each.rounding))[:1]:
-            at = place[-1]
+    def _refuse_if_coarse(self, terms: _Terms, start: Array, dtype: Any) -> None:
+        layout = self._values.layout
+        for at in np.flatnonzero(_is_coarse(terms, start, dtype))[:1]:
+            words = in_words(terms.low.ravel()[at], terms.high.ravel()[at])
+            wider = "" if dtype == float else " Or set jax_enable_x64."
             raise OptionError(
-                f"{self._numbering.name(self._numbers[at])} is {values[tuple(place)]:.15g}, "
-                f"outside its bounds {in_words(each.low[at], each.high[at])}, so no unconstrained "
-                "vector gives it. Move it inside them, with sapwood.update."
+                f"{layout.numbering.name(layout.free[self._at][at])} starts at {start[at]:.15g}, "
+                f"and within the bounds {words} an unconstrained {dtype} vector would keep under "
+                "half of its digits. Give it bounds of its own size, or 0 or None for one of them, "
+                f"or fit an offset or a multiple of it.{wider}"
             )
 
-    def _warn_if_stuck(self) -> None:
-        each = self._on_host
-        is_stuck = self._is_start_known & ((self._start <= each.low) | (self._start >= each.high))
-        if is_stuck.any():
-            warn(
-                f"{self._numbering.listing(self._numbers[is_stuck])} would start on a bound. An "
-                "unconstrained vector has no gradient there, so a fit could never leave it. Start "
-                "inside the bounds, with sapwood.update, or give Parameters.bounds to the solver."
-            )
+    def _apply(self, function: _Function, vector: Any, others: float | None = None) -> Any:
+        """An entry that is not transformed gets `others`, or stays what it is."""
+        if type(vector) is not np.ndarray or not self._is_concrete:
+            run = self._compiled if self._is_concrete else self._on_device
+            return run((function, others), vector)
+        if (terms := self._on_host.get(vector.ndim)) is None:
+            terms = self._on_host[vector.ndim] = self._terms(vector, np)
+        if type(self._at) is slice:
+            return function(terms, vector)
+        return self._among_others(function, terms, vector, others)
+
+    def _on_device(self, work: tuple[_Function, float | None], vector: Any) -> Any:
+        vector = jnp.asarray(vector, float)
+        terms, (function, others) = self._terms(vector, jnp), work
+        if type(self._at) is slice:
+            return function(terms, vector)
+        return self._among_others(function, terms, vector, others)
+
+    def _among_others(self, function: _Function, terms: _Terms, vector: Any, others: Any) -> Any:
+        sources = np.arange(self._size)
+        sources[self._at] = self._size + np.arange(self._at.size)
+        rest = vector if others is None else terms.xp.full_like(vector, others)
+        return rows.side_by_side([rest, function(terms, vector[..., self._at.view()])])[
+            ..., sources
+        ]
+
+    def bounded(self, vector: Any) -> Any:
+        return self._apply(_bounded, vector)
+
+    def log_slopes(self, vector: Any) -> Any:
+        """The logarithm of each bounded entry's derivative by its unconstrained one."""
+        return self._apply(_log_slopes, vector, 0.0)
+
+    def unbounded(self, vector: Any) -> Any:
+        """A value outside its bounds is refused on the host. In a JAX array it gives NaN."""
+        with np.errstate(all="ignore"):
+            result = self._apply(_unbounded, vector)
+        if type(result) is np.ndarray and self._is_one_known:
+            for place in np.argwhere(self._bounds.outside_in(vector, slice(self._size)))[:1]:
+                words = in_words(*on_the_host(self._values.bounds)[place[-1]])
+                raise OptionError(
+                    f"{self._values.layout.name_at(place[-1])} is {vector[tuple(place)]:.15g}, "
+                    f"outside its bounds {words}, so no unconstrained vector gives it. Move it "
+                    "inside them, with sapwood.update."
+                )
+        return result

@@ -7,6 +7,10 @@ a change.
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
 from sapwood import _compat, _steps
 from sapwood._errors import PathError, as_sharing, by_pattern, listing
 from sapwood._paths import elements, patterns, rebuilding
@@ -30,35 +34,76 @@ def paths(tree: Any, pattern: str = "**") -> list[str]:
 
 
 def get(tree: Any, path: str) -> Any:
-    """The value at `path`, which must match exactly one.
+    """The value at `path`: a leaf, a subtree, a static or derived value, or a number in an array.
 
-    That may be a leaf, a subtree, a static or derived value, or a number within an array.
+    Several matches give a column: an array with a first axis for them, in the order of `paths`.
+    With `[*]` in the path, one match gives a column too.
 
     Examples:
         >>> sw.get({"lens": {"centre": (0.0, 1.0)}}, "lens.centre[1]")
         1.0
+        >>> sw.get({"stars": [{"flux": 2.0}, {"flux": 3.0}]}, "stars[*].flux")
+        array([2., 3.])
     """
+    first, *others = matches = _matches(tree, path)
+    way = first.way if isinstance(first, elements.Element) else patterns.parse(path)
+    is_counted = "[*]" in str(path) and patterns.has_wildcard(way)
+    if others or (is_counted and leaves.is_numeric(first.value)):
+        return _column(matches, path)
+    return first.value
+
+
+def column_of(tree: Any, path: str) -> Any:
+    """As `get`, but one match gives a column too, unless the wildcard is within an array."""
+    first, *others = matches = _matches(tree, path)
+    is_within = isinstance(first, elements.Element) and not patterns.has_wildcard(first.way)
+    return first.value if is_within and not others else _column(matches, path)
+
+
+def _matches(tree: Any, path: str) -> Sequence[Cursor | elements.Element]:
     root, selectors = Cursor(tree), patterns.parse(path)
-    matches = _readable(root, selectors) or [
+    matches = _readable(root, selectors)
+    if matches and not patterns.has_wildcard(selectors):
+        return matches
+    derived = [
         match
         for owner, name, rest in patterns.derived_matches(root, selectors)
         for match in _readable(Cursor(getattr(owner.value, name), _steps.step(name), owner), rest)
     ]
-    if not matches:
+    if not matches and not derived:
         raise patterns.no_match(root, path)
-    if len(matches) > 1:
+    return elements.in_leaf_order(root, [*matches, *derived]) if derived else matches
+
+
+def _column(matches: Sequence[Cursor | elements.Element], path: str) -> Any:
+    """A tuple or a list of numbers counts as an array, as it does in a pattern."""
+
+    def stacked(values: Sequence[Any]) -> Any:
+        rows = [stacked(each) if isinstance(each, tuple | list) else each for each in values]
+        if not all(map(leaves.can_stack, rows)):
+            raise ValueError
+        if any(isinstance(row, jax.Array) for row in rows):
+            return jnp.stack(rows)
+        return np.stack(rows)
+
+    values = [match.value for match in matches]
+    for match, value in zip(matches, values, strict=True):
+        leaves.require_bare(value, match.path, "a column", "Or get each path by itself.")
+    try:
+        return stacked(values)
+    except ValueError:
         raise PathError(
-            f"{path!r} matches {len(matches)} parts: {listing(cursor.path for cursor in matches)}. "
-            "Name one, or loop over sapwood.paths(tree, pattern)."
-        )
-    return matches[0].value
+            f"{path!r} matches {len(matches)} parts, which are not numbers of one shape: "
+            f"{listing(each.path for each in matches)}. Name one, or loop over "
+            "sapwood.paths(tree, pattern)."
+        ) from None
 
 
 def _readable(
     root: Cursor, selectors: tuple[patterns.Selector, ...]
 ) -> Sequence[Cursor | elements.Element]:
     places, within_arrays = elements.search(root, selectors)
-    return places or within_arrays
+    return elements.in_leaf_order(root, [*places, *within_arrays]) if within_arrays else places
 
 
 def annotate(tree: Any, values: Mapping[str, Any], default: Any = None) -> Any:

@@ -158,6 +158,19 @@ def search(root: Cursor, selectors: tuple[Selector, ...]) -> tuple[list[Cursor],
     return places, elements
 
 
+def in_leaf_order(root: Cursor, found: list[Cursor | Element]) -> list[Cursor | Element]:
+    """Matches of several sorts, in order. One in a derived value goes where its owner is."""
+    if len(found) < 2:
+        return found
+    position = {cursor: count for count, cursor in enumerate(root.walk())}
+
+    def position_of(match: Cursor | Element) -> int:
+        cursor = match if isinstance(match, Cursor) else match.cursor
+        return next(position[each] for each in cursor.lineage() if each in position)
+
+    return sorted(found, key=position_of)
+
+
 def find(root: Cursor, pattern: object) -> tuple[list[Cursor], list[Element]]:
     """As `search`, but it is an error if nothing matches."""
     places, elements = search(root, patterns.parse(pattern))
