@@ -178,7 +178,27 @@ def unravel_with_bounds(which):
     return functools.partial(parameters.unravel, parameters.ravel())
 
 
+def gradient_by_hand(which):
+    """The same transform as array code, which then makes the model as `unravel` does."""
+    plain, bounds = with_bounds("no bounds"), _BOUNDS[which.removesuffix(", by hand")]
+    low, high = np.array([bounds[n % len(bounds)] for n in range(plain.size)], float).T
+    has_low, has_high = ~np.isnan(low), ~np.isnan(high)
+    low, high = np.nan_to_num(low), np.nan_to_num(high)
+    anchor, sign = np.where(has_low, low, high), np.where(has_low, 1.0, -1.0)
+
+    def cost(vector):
+        values = anchor + sign * jax.nn.softplus(sign * vector)
+        if (has_two := has_low & has_high).any():
+            values = jax.numpy.where(has_two, low + (high - low) * jax.nn.sigmoid(vector), values)
+        return models.sum_of_squares(plain.unravel(values))
+
+    vector = jax.numpy.asarray(with_bounds(which.removesuffix(", by hand")).ravel())
+    return finished(jax.jit(jax.grad(cost)), vector)
+
+
 def gradient_with_bounds(which):
+    if which.endswith("by hand"):
+        return gradient_by_hand(which)
     parameters = with_bounds(which)
     cost = jax.jit(jax.grad(lambda v: models.sum_of_squares(parameters.unravel(v))))
     return finished(cost, jax.numpy.asarray(parameters.ravel()))
@@ -251,6 +271,8 @@ NATIVE_ROWS = [
     Row("unravel, unconstrained", "one bound each", "no bounds", 1 / 3),
     Row("unravel, unconstrained", "mixed bounds", "no bounds", 1 / 3),
     Row("jitted gradient, unconstrained", "mixed bounds", "no bounds"),
+    Row("jitted gradient, unconstrained", "mixed bounds", "mixed bounds, by hand", 0.8, 1.0),
+    Row("jitted gradient, unconstrained", "one bound each", "one bound each, by hand", 0.8, 1.0),
     Row("flatten", "sapwood", PEER, 0.95, 1.05),
     Row("flatten", "sapwood slots", PEER, 0.95, 1.05),
     Row("flatten", "sapwood", "Equinox", 3.5),

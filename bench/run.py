@@ -9,10 +9,12 @@ import argparse
 import importlib.metadata
 import importlib.util
 import json
+import math
 import pathlib
 import platform
 import sys
 
+import cubes
 import files
 import jax
 import jobs
@@ -119,6 +121,8 @@ def main():
         "fit": jobs.fit,
         "bounds": lambda: scaling.bounded_programs([3, 9, 27, 80, 81]),
         "lmfit": spectra.against_lmfit,
+        "cube": lambda: cubes.against_lmfit(math.isqrt(options.parts)),
+        "making": lambda: cubes.making([options.parts // 10, options.parts]),
         "files": lambda: files.many_leaves([options.leaves // 10, options.leaves]),
         "archives": lambda: files.large_arrays(options.leaves * 10_000),
         "start-up": jobs.start_up,
@@ -127,7 +131,7 @@ def main():
     usual = [name for name in sections if name != "autofit" or importlib.util.find_spec("autofit")]
     parser.add_argument("--only", nargs="+", choices=sections, default=usual)
     parser.add_argument("--depth", type=int, default=8, help="the largest tree has 3**DEPTH leaves")
-    parser.add_argument("--parts", type=int, default=10_000, help="the most parts in a model")
+    parser.add_argument("--parts", type=int, default=10_000, help="the most parts in a model, or pixels in a cube")
     parser.add_argument(
         "--leaves", type=int, default=100_000, help="the most in a file; an archive has 10 kB each"
     )

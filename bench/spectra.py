@@ -14,9 +14,9 @@ RESTS = {"alpha": 6562.80, "strong": 6583.45, "weak": 6548.05}
 
 
 @contextlib.contextmanager
-def example():
+def example(name="fit_spectra"):
     """The example's functions. It turns x64 on, which is undone afterwards."""
-    path = pathlib.Path(__file__).resolve().parents[1] / "examples" / "fit_spectra.py"
+    path = pathlib.Path(__file__).resolve().parents[1] / "examples" / f"{name}.py"
     x64 = jax.config.jax_enable_x64
     try:
         yield types.SimpleNamespace(**runpy.run_path(str(path)))

@@ -11,7 +11,6 @@ from support import Bag, assert_same_tree, counting, raises
 
 import sapwood as sw
 
-pytestmark = pytest.mark.filterwarnings("ignore:The integers in")
 HAS_LONG_DOUBLES = np.finfo(np.longdouble).nmant > np.finfo(float).nmant
 
 
@@ -114,18 +113,25 @@ def test_jit_does_not_convert_inside_a_node_that_a_rebuild_changes():
         sw.jit(lambda node, image: node.x + image)(Shifting(1.0), np.ones(2, ">f4"))
 
 
+def every_number(model):
+    """An array of integers is free only if it is named."""
+    is_int = lambda path: jnp.issubdtype(np.asarray(sw.get(model, path)).dtype, np.integer)
+    return ["**", *filter(is_int, sw.paths(model))]
+
+
 def test_a_vector_on_the_host_keeps_every_digit(values):
     values += [value for dtype in ONLY_ON_THE_HOST for value in values_of(dtype)]
     model = {"values": values, "other": 1.0}
-    for free in ("**", "other"):
+    for free in (every_number(model), "other"):
         p = sw.Parameters(model, free=free)
         for vector in (p.ravel(), p.ravel(model), p.to_dict(p.ravel())):
             assert_same_digits(p.unravel(vector)["values"], values)
 
 
-@pytest.mark.parametrize("free", ["**", "other"])
-def test_a_vector_under_jit_keeps_the_digits_that_jax_does(values, free):
-    p = sw.Parameters({"values": values, "other": 1.0}, free=free)
+@pytest.mark.parametrize("is_free", [True, False])
+def test_a_vector_under_jit_keeps_the_digits_that_jax_does(values, is_free):
+    model = {"values": values, "other": 1.0}
+    p = sw.Parameters(model, free=every_number(model) if is_free else "other")
     found = jax.jit(p.unravel)(p.ravel())["values"]
     assert_same_digits(found, in_jax(values))
     traced = jax.jit(lambda other: p.ravel({"values": values, "other": other}))(1.0)
@@ -169,7 +175,7 @@ def test_digits_that_a_vector_cannot_hold_are_refused_by_name(value):
         sw.Parameters({"epoch": value, "rate": 1.0})
     p = sw.Parameters({"epoch": value, "rate": 1.0}, fixed="epoch")
     assert np.array_equal(p.unravel([2.0])["epoch"], value)
-    p = sw.Parameters({"epoch": np.zeros_like(value)})
+    p = sw.Parameters({"epoch": np.zeros_like(value)}, free="epoch")
     with raises(sw.LeafError, "epoch has more digits"):
         p.ravel({"epoch": value})
     if not is_complex(value):
@@ -180,7 +186,7 @@ def test_digits_that_a_vector_cannot_hold_are_refused_by_name(value):
 def test_an_int_on_the_device_must_fit_the_devices_floats(x64):
     model = {"count": jnp.array([2**24 + 1], np.int32)}
     if x64:
-        assert sw.Parameters(model).ravel().tolist() == [2**24 + 1]
+        assert sw.Parameters(model, free="count").ravel().tolist() == [2**24 + 1]
     else:
         with raises(sw.LeafError, "count has more digits"):
             sw.Parameters(model)

@@ -122,14 +122,16 @@ def test_jit_and_pack_agree_with_jax(recipe):
         assert_same_tree(found, expected)
 
 
-frees_integers = pytest.mark.filterwarnings("ignore:The integers in .* are free")
+def all_named(tree):
+    """An array of integers is free only if it is named."""
+    return ["**", *(path for path in sw.paths(tree) if np.asarray(sw.get(tree, path)).dtype.kind == "i")]
 
 
-@frees_integers
 @given(NUMERIC_TREE)
 def test_a_shared_tree_is_one_set_of_names_that_get_and_report_take(recipe):
     part = {"z": build(recipe), "a": 1.0}
-    p = sw.Parameters([part, Bag(held=part)], shared=True)
+    model = [part, Bag(held=part)]
+    p = sw.Parameters(model, all_named(model), shared=True)
     vector = np.arange(p.size, dtype=float)
     back, report = p.unravel(vector), p.report(vector)
     assert back[0] is back[1].held and structure(back[0]) == structure(part)
@@ -137,11 +139,10 @@ def test_a_shared_tree_is_one_set_of_names_that_get_and_report_take(recipe):
     assert [report[name].value for name in p.names] == vector.tolist()
 
 
-@frees_integers
 @given(NUMERIC_TREE)
 def test_unravel_undoes_ravel(recipe):
     tree = build(recipe)
-    p = sw.Parameters(tree)
+    p = sw.Parameters(tree, all_named(tree))
     back = p.unravel(p.ravel(tree))
     assert structure(back) == structure(tree)
     assert len(set(p.names)) == p.size
@@ -170,7 +171,6 @@ def other_backend():
         yield ask
 
 
-@frees_integers
 @given(ANY_TREE, ANY_TREE)
 def test_the_backends_agree_on_leaves_paths_equality_and_errors(other_backend, first, second):
     for pair in ((first, second), (second, second)):

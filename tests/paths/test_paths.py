@@ -116,8 +116,8 @@ def test_an_unmatched_pattern_offers_the_nearest_paths():
         sw.annotate(scene(), {"lens.order": 0})
     with raises(sw.PathError, "register_model"):
         sw.get(type("Unknown", (), {})(), "x")
-    with raises(sw.PathError, "2 parts"):
-        sw.get(scene(), "**.sigma")
+    with raises(sw.PathError, "2 parts", "one shape"):
+        sw.get(scene(), "lens.*")
     with raises(sw.PathError, "tuple"):
         sw.get(scene(), ("lens",))
     with raises(sw.PathError, "takes a dict"):
@@ -278,3 +278,20 @@ def test_update_wraps_no_integer(xp):
     with raises(sw.LeafError, "w[0]", "may not fit in uint8", "Convert the value"):
         traced(300)
     assert traced(np.uint8(200)).tolist() == [200, 1]
+
+
+def test_several_matches_give_a_column():
+    @sw.register_model
+    class Circle:
+        def __init__(self, radius):
+            self.radius, self.width = radius, 2 * radius
+
+    parts = [Circle(1.0), Bag(width=5.0, radius=0.0), Circle(3.0)]
+    assert sw.get(parts, "[*].radius").tolist() == [1, 0, 3]
+    assert sw.get(parts, "[*].width").tolist() == [2, 5, 6]
+    assert jax.jit(lambda tree: sw.get(tree, "*.width"))(parts).tolist() == [2, 5, 6]
+    assert (sw.get(parts[:1], "[*].radius").shape, sw.get(parts[:1], "**.radius")) == ((1,), 1)
+    assert sw.get([np.array([1.0, 2.0]), (3.0, 4.0)], "[*][1]").tolist() == [2, 4]
+    assert sw.get({"w": np.ones((2, 3))}, "w[*]").shape == (2, 3)
+    with raises(sw.LeafError, "[1] has a mask"):
+        sw.get([np.ones(2), np.ma.masked_less([0.0, 1.0], 1)], "[*]")

@@ -276,7 +276,7 @@ def test_a_cleared_callable_does_not_vouch_for_the_next_at_its_address():
 
 
 @pytest.mark.parametrize(
-    "tool", [jnp.tanh, jnp.add, jax.nn.relu, np.exp, sw.jit(abs), sw.Parameters({"a": 1.0})]
+    "tool", [jnp.tanh, jnp.add, jax.nn.relu, np.exp, sw.jit(abs), sw.Parameters({"a": 1.0}).unravel]
 )
 def test_library_functions_and_sapwoods_own_objects_are_static(tool):
     bag = Bag(x=1.0, tool=tool)

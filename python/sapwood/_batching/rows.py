@@ -100,15 +100,27 @@ def unsharded(array: Any, axes: Iterable[int]) -> Any:
     is_traced = isinstance(array, _compat.Tracer)
     if not is_traced and not isinstance(getattr(array, "sharding", None), NamedSharding):
         return array
-    sharding = jax.typeof(array).sharding
-    if not any(sharding.spec):
+    spec = list(jax.typeof(array).sharding.spec)
+    if not any(spec):
         return array
-    spec = list(sharding.spec)
     for axis in axes:
         spec[axis] = None
-    if is_traced:
-        return _compat.reshard(array, NamedSharding(sharding.mesh, PartitionSpec(*spec)))
-    return jax.device_put(array, NamedSharding(array.sharding.mesh, PartitionSpec(*spec)))
+    return _resharded(array, array, spec)
+
+
+def _resharded(array: Any, on_the_mesh: Any, spec: Sequence[Any]) -> Any:
+    if isinstance(array, _compat.Tracer) or isinstance(on_the_mesh, _compat.Tracer):
+        mesh = jax.typeof(on_the_mesh).sharding.mesh
+        return _compat.reshard(jnp.asarray(array), NamedSharding(mesh, PartitionSpec(*spec)))
+    return jax.device_put(array, NamedSharding(on_the_mesh.sharding.mesh, PartitionSpec(*spec)))
+
+
+def sharded_alike(arrays: list[Any], rank: int) -> list[Any]:
+    """The arrays, with their first axes all split as one of them has its own. `vmap` needs that."""
+    for model in (each for each in arrays if isinstance(each, jax.Array)):
+        if any(spec := tuple(jax.typeof(model).sharding.spec)[:rank]):
+            return [_resharded(each, model, spec) for each in arrays]
+    return arrays
 
 
 def split(block: Any) -> list[Any]:

@@ -160,9 +160,10 @@ class Chooser:
             if self.choices.is_free[places.numbering.span(index)].any()
         ]
         if paths:
+            names = paths[0] if len(paths) == 1 else paths[:6]
             message = (
                 f"The integers in {listing(paths)} may be indices or counts, or the start of "
-                f"parameters. To hold them, pass fixed={paths[0]!r}. To fit them, store floats, "
-                f"or name them: free={[*freed, paths[0]]}."
+                f"parameters. To hold them, pass fixed={names!r}. To fit them, store floats, "
+                f"or name them: free={[*freed, *paths[:6]]}."
             )
             self.refusals.append(OptionError(message))

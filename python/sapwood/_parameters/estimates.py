@@ -5,6 +5,7 @@ of either. Concrete fits are worked out on the host, in float64. One fit that fa
 a batch or under a trace it gets NaN instead, and the reason is noted.
 """
 
+import contextlib
 import itertools
 import math
 from collections.abc import Mapping
@@ -145,6 +146,9 @@ class Estimates:
                 if self.is_one:
                     raise
         self._note_errors({index: x for index, x in failed.items() if is_good[index]}, is_good)
+        if self.places is None:  # No fit has a model, so the start must show which rows there are.
+            with contextlib.suppress(Exception):
+                self._find_extras(values.first_model())
         width, sizes = buffers.shape[-1], [each.size for each in self.extras]
         numbers = np.concatenate([buffers, np.full((*shape, sum(sizes)), np.nan)], axis=-1)
         for index, found in results.items() if self.extras else ():
@@ -178,7 +182,7 @@ class Estimates:
     def _note_errors(self, failed: dict[Any, Exception], is_good: Any) -> None:
         """A function that fails for every fit is at fault itself."""
         if failed and len(failed) == np.count_nonzero(is_good):
-            raise next(iter(failed.values()))
+            raise list(failed.values())[-1]
         by_kind: dict[type, tuple[str, Any]] = {}
         for index, error in failed.items():
             if type(error) not in by_kind:

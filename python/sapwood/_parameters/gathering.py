@@ -15,7 +15,7 @@ from sapwood._backend import Buffer, plan_for
 from sapwood._batching.rows import compact, in_native_order
 from sapwood._errors import LeafError, StructureError
 from sapwood._parameters import vetting
-from sapwood._parameters.numbering import Indices, LeafType, is_traced
+from sapwood._parameters.numbering import Indices, LeafType, can_be_donated, is_traced
 from sapwood._parameters.places import Places
 from sapwood._rules.diagnosis import show
 
@@ -72,7 +72,7 @@ class Gatherer:
                     "each leaf's shape, or give all of them the same leading axes."
                 )
         free = {index: in_native_order(leaves[index]) for index in self._types}
-        is_all_jax = free and all(isinstance(leaf, jax.Array) for leaf in free.values())
+        is_all_jax = free and all(map(can_be_donated, free.values()))
         if is_all_jax or is_traced(*free.values()):
             return self._on_device(free)
         return numbering.read(free, self._free)

@@ -24,23 +24,37 @@ Array = np.ndarray[Any, Any]
 Indices = np.ndarray[Any, np.dtype[np.intp]]
 Mask = np.ndarray[Any, np.dtype[np.bool_]]
 
+_PLAIN = frozenset({np.ndarray, float, np.float64, np.bool_, type(None)})
 _WIDEST_IN_JAX = {np.longdouble: np.float64, np.clongdouble: np.complex128}
 
 
+def _is_jax(value: object) -> bool:
+    """Asking JAX runs some of its Python code, which the path for NumPy should be spared."""
+    return type(value) not in _PLAIN and isinstance(value, jax.Array | _compat.Tracer)
+
+
 def is_traced(*values: object) -> bool:
-    return any(isinstance(value, _compat.Tracer) for value in values)
+    return any(isinstance(value, _compat.Tracer) for value in filter(_is_jax, values))
+
+
+def can_be_donated(value: object) -> bool:
+    return _is_jax(value) and not isinstance(value, _compat.Tracer)
+
+
+def is_reference(value: object) -> bool:
+    return type(value) not in _PLAIN and isinstance(value, _compat.REF_TYPES)
 
 
 def library_for(*arrays: object) -> Any:
     """NumPy, unless one of these is a JAX array."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+    return jnp if any(map(_is_jax, arrays)) else np
 
 
 def on_the_host(array: Any) -> Any:
     """The array in float64 NumPy, unless it is traced."""
     if is_traced(array):
         return array
-    return np.asarray(jax.device_get(array) if isinstance(array, jax.Array) else array, float)
+    return np.asarray(jax.device_get(array) if _is_jax(array) else array, float)
 
 
 class LeafType(NamedTuple):
@@ -116,10 +130,6 @@ def names_in(path: str, real_shape: tuple[int, ...], is_complex: bool, offsets: 
     return names
 
 
-def can_be_donated(value: object) -> bool:
-    return isinstance(value, jax.Array) and not isinstance(value, _compat.Tracer)
-
-
 class Numbering:
     """Methods that take several numbers need them in ascending order, unless they say otherwise."""
 
@@ -174,7 +184,7 @@ class Numbering:
         chunks: list[Any] = []
         for index, leaf, offsets in self.by_leaf(numbers):
             value = values[index]
-            value = value[...] if isinstance(value, _compat.REF_TYPES) else value
+            value = value[...] if is_reference(value) else value
             if can_be_donated(value):
                 self.require_not_donated(index, value)
                 value = jax.device_get(value)

@@ -110,7 +110,10 @@ class Parameters(Generic[_Model]):
 
     def _set_up(self, model: _Model, request: Request) -> tuple[Chooser, Array]:
         """Loading a pickle does only this, since what is stored has been accepted before."""
-        chooser = Chooser(Places(model, request.shared), request)
+        places = Places(model, request.shared)
+        # A model may hold the Parameters of another fit, whose numbers are no part of this one.
+        held = (each.path for each in places.root.walk() if isinstance(each.value, Parameters))
+        chooser = Chooser(places, request._replace(fixed=(*request.fixed, *held)))
         vetting.refuse_what_a_vector_would_lose(chooser.places, chooser.choices)
         asked = bounding.asked_of(chooser)
         self._model, self._limits, self._request = model, asked.bounds, request

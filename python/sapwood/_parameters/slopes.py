@@ -174,6 +174,26 @@ def _places(points: Points, traced: _Traced) -> list[Indices]:
     return [moving[index].positions for index in traced.leaves if index in moving]
 
 
+def _is_single(typed: Any) -> bool:
+    return bool(getattr(typed, "dtype", None) == np.float32)
+
+
+def _is_ill_typed(program: programs.Program) -> bool:
+    """Whether a table that JAX remembers as float32 stands where the program expects float64."""
+    for step in program.steps:
+        operation, others = step.operation, [*step.operation.operand_types, *step.result_types]
+        if any(map(_is_ill_typed, operation.bodies)):
+            return True
+        if operation.primitive.name in programs.JITS:
+            others = [x for body in operation.bodies for x in body.input_types]
+            if list(map(_is_single, others)) != list(map(_is_single, operation.operand_types)):
+                return True
+        elif operation.primitive.name != "convert_element_type" and not operation.bodies:
+            if any(map(_is_single, others)) and any(each.dtype == float for each in others):
+                return True
+    return False
+
+
 def _jacobians(
     points: Points, members: list[_Traced], inputs: Indices, size: int, is_forward: bool
 ) -> tuple[Array, Array]:
@@ -187,7 +207,9 @@ def _jacobians(
         for at, moves in enumerate(is_moving)
         if not moves
     }
-    columns = zip(*(each.program.constants for each in members), strict=True)
+    columns = list(zip(*(each.program.constants for each in members), strict=True))
+    if _is_ill_typed(program):
+        columns = [[x.astype(float) if _is_single(x) else x for x in column] for column in columns]
     unlike = {
         at: np.array(column)
         for at, column in enumerate(columns)
@@ -206,7 +228,7 @@ def _jacobians(
             given = [
                 others[at] if at in others else next(remaining) for at in range(len(is_moving))
             ]
-            own = [constants.get(*each) for each in enumerate(program.constants)]
+            own = [constants.get(at, column[0]) for at, column in enumerate(columns)]
             return evaluation.evaluate(program, given, own, program.outputs)[0]
 
         if is_forward:

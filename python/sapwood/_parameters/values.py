@@ -122,7 +122,9 @@ class Values:
         for_all: Callable[..., Any] = for_one
         for axis in reversed(range(vector.ndim - 1)):
             for_all = jax.vmap(for_all, (0 if axis < len(self.batch) else None, 0))
-        return for_all({index: self.leaves[index] for index in self.stacked}, vector)
+        stacked = [self.leaves[index] for index in self.stacked]
+        vector, *stacked = rows.sharded_alike([vector, *stacked], len(self.batch))
+        return for_all(dict(zip(self.stacked, stacked, strict=True)), vector)
 
     @remembered_unless_traced
     def constants(self) -> Any:

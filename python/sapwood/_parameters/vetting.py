@@ -9,10 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from sapwood import _compat
 from sapwood._errors import DeclarationError, LeafError, StructureError, listing, type_name
 from sapwood._parameters.choices import Choices
-from sapwood._parameters.numbering import Indices, can_be_donated
+from sapwood._parameters.numbering import Indices, can_be_donated, is_reference
 from sapwood._parameters.places import Places, has_symbolic_shape, numbers_of
 from sapwood._paths import rebuilding
 from sapwood._paths.cursor import Cursor
@@ -72,7 +71,7 @@ def require_only_numbers(leaf: object, path: str) -> None:
             f"{label} has more digits than a vector's floats can hold. Fit a small offset from it, "
             "or round it yourself with astype(float)."
         )
-    elif isinstance(leaf, _compat.REF_TYPES):
+    elif is_reference(leaf):
         problem = f"{label} is a jax.Ref, which unravel cannot give back. Store ref[...] instead."
     elif leaves.would_lose_meaning(leaf):
         problem = str(leaves.lost_meaning(leaf, label, "a vector"))
