@@ -1,5 +1,8 @@
 """The 10,000 fits of examples/fit_cube.py, beside the same fits by lmfit; and how making grows."""
 
+import functools
+import gc
+
 import jax
 import lmfit
 import numpy as np
@@ -11,29 +14,40 @@ import sapwood as sw
 NAMES = ("flux", "velocity", "width", "continuum")
 
 
-def with_lmfit(ours, cube, axis, resolution):
+def predict(x, flux, velocity, width, continuum, resolution):
+    sigma = (width**2 + resolution**2) ** 0.5
+    peak = flux / (sigma * np.sqrt(2 * np.pi))
+    return continuum + peak * np.exp(-(((x - velocity) / sigma) ** 2) / 2)
+
+
+def by_model(parameters, x, y, model=lmfit.Model(predict)):  # noqa: B008 - It is made once.
+    return model.fit(y, parameters, x=x)
+
+
+def by_minimize(parameters, x, y):
+    """This leaves out all that `Model.fit` adds, and so is lmfit at its quickest."""
+    return lmfit.minimize(lambda each: predict(x, **each.valuesdict()) - y, parameters)
+
+
+def with_lmfit(fit, ours, cube, axis, resolution):
     """For each name, maps of the value and the error, from the same starts and bounds."""
     spectra = cube.reshape(len(cube), -1).T
     starts = ours.guess(spectra, axis, resolution.ravel())
     bounds, found = ours.bounds_for(starts), np.full((len(NAMES), 2, len(spectra)), np.nan)
-
-    def residuals(parameters, x, y):
-        values = parameters.valuesdict()
-        sigma = (values["width"] ** 2 + values["resolution"] ** 2) ** 0.5
-        shape = np.exp(-(((x - values["velocity"]) / sigma) ** 2) / 2)
-        return values["continuum"] + values["flux"] / (sigma * np.sqrt(2 * np.pi)) * shape - y
-
+    sides = {name: np.broadcast_arrays(*bounds[name]) for name in NAMES}
     parameters = lmfit.Parameters()  # Making these anew for each pixel would take longer.
     parameters.add_many(*((name, 0.0) for name in NAMES), ("resolution", 0.0, False))
     for pixel, spectrum in enumerate(spectra):
         if (is_seen := np.isfinite(spectrum)).sum() <= len(NAMES):
             continue
+        for name, (low, high) in sides.items():
+            parameters[name].min, parameters[name].max = low[pixel], high[pixel]
         for name, parameter in parameters.items():
-            sides = bounds.get(name, (-np.inf, np.inf))
-            parameter.min, parameter.max = (side[pixel] if np.ndim(side) else side for side in sides)
-            parameter.value = getattr(starts, name)[pixel]
-        result = lmfit.minimize(residuals, parameters, args=(axis[is_seen], spectrum[is_seen]))
-        found[..., pixel] = [(result.params[n].value, result.params[n].stderr) for n in NAMES]
+            # From exactly midway, rounding may leave MINPACK a step of 1e-24, on which it stalls.
+            nudge = 1e-3 * (sides[name][1][pixel] - sides[name][0][pixel]) if name in sides else 0
+            parameter.value = getattr(starts, name)[pixel] + nudge
+        result = fit(parameters, axis[is_seen], spectrum[is_seen]).params
+        found[..., pixel] = [(result[name].value, result[name].stderr) for name in NAMES]
     return dict(zip(NAMES, found.reshape(len(NAMES), 2, *cube.shape[1:]), strict=True))
 
 
@@ -55,17 +69,19 @@ def against_lmfit(side):
             jax.clear_caches()
             found["ours"] = ours.fit_cube(*data, show_progress=False)
 
-        before = seconds(with_sapwood)
-        theirs = seconds(lambda: found.update(theirs=with_lmfit(ours, *data)))
-        after = seconds(with_sapwood)
-        values, errors = disagreement(found["ours"], found["theirs"])
+        def with_theirs(fit):
+            found["theirs"] = with_lmfit(fit, ours, *data)
+
+        own, grid = [seconds(with_sapwood)], {}
+        for name, fit in {"lmfit.Model": by_model, "lmfit.minimize": by_minimize}.items():
+            grid[name] = {"seconds": seconds(functools.partial(with_theirs, fit))}
+            own.append(seconds(with_sapwood))
+            gaps = disagreement(found["ours"], found["theirs"])
+            grid[name] |= dict(zip(("gap of values", "gap of errors"), gaps, strict=True))
+    ours = float(np.median(own))
     return {
-        "pixels": side**2,
-        "sapwood and Optimistix, s": max(before, after),
-        "lmfit, s": theirs,
-        "times faster": theirs / max(before, after),
-        "largest gap of a value, in errors": values,
-        "largest gap of an error, in errors": errors,
+        name: row | {"sapwood's seconds": ours, "times faster": row["seconds"] / ours}
+        for name, row in grid.items()
     }
 
 
@@ -91,9 +107,13 @@ def making(counts):
         ties = {f"[{n}].centre": tie(n) for n in range(1, count) if tie(n)}
         model = [Peak(1.0 + n, 2.0) for n in range(count if ties else count // 2)]
         options, made = {"tied": ties, "bounds": {"[*].height": (0, None)}}, []
+        gc.collect()
+        gc.freeze()  # A collection would otherwise walk all that the other libraries have imported.
         making = seconds(lambda: made.append(sw.Parameters(model, **options)))
         best, covariance = made[0].ravel(), np.eye(made[0].size)
-        return making, seconds(lambda: made[0].report(best, covariance))
+        reporting = seconds(lambda: made[0].report(best, covariance))
+        gc.unfreeze()
+        return making, reporting
 
     grid = {}
     for name, tie in TIES.items():

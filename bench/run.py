@@ -131,7 +131,9 @@ def main():
     usual = [name for name in sections if name != "autofit" or importlib.util.find_spec("autofit")]
     parser.add_argument("--only", nargs="+", choices=sections, default=usual)
     parser.add_argument("--depth", type=int, default=8, help="the largest tree has 3**DEPTH leaves")
-    parser.add_argument("--parts", type=int, default=10_000, help="the most parts in a model, or pixels in a cube")
+    parser.add_argument(
+        "--parts", type=int, default=10_000, help="the most parts in a model, or pixels in a cube"
+    )
     parser.add_argument(
         "--leaves", type=int, default=100_000, help="the most in a file; an archive has 10 kB each"
     )

@@ -5,10 +5,13 @@ With no file, it simulates a rotating disc. The plot goes to cube_fit.png in the
 """
 
 import argparse
+import functools
+import operator
 import pathlib
 
 import jax
 import jax.numpy as jnp
+import lineax
 import matplotlib.pyplot as plt
 import numpy as np
 import optimistix as optx
@@ -95,63 +98,85 @@ def guess(spectra, axis, resolution):
     continuum = np.ma.median(np.ma.masked_invalid(spectra), axis=1).filled(0)
     excess = np.nan_to_num(spectra - continuum[:, None])
     smooth = (excess[:, :-2] + excess[:, 1:-1] + excess[:, 2:]) / 3
-    height = np.maximum(smooth.max(axis=1), 1e-300)
+    height = smooth.max(axis=1)  # A blank pixel gets no room between its bounds, and so fails.
     width = step * np.clip((smooth > height[:, None] / 2).sum(axis=1) / 2.355, 1, len(axis) / 8)
     velocity = axis[1 + smooth.argmax(axis=1)]
     return Line(height * width * np.sqrt(2 * np.pi), velocity, width, continuum, resolution)
 
 
 def bounds_for(start):
-    reach = 3 * start.width
-    return {"velocity": (start.velocity - reach, start.velocity + reach), "width": (0, reach)}
+    """With two bounds each, the unconstrained entries are of one size, whatever the cube's units."""
+    reach, level = 5 * start.width, start.flux / start.width
+    return {
+        "flux": (-4 * start.flux, 6 * start.flux),
+        "velocity": (start.velocity - reach, start.velocity + reach),
+        "width": (0, reach),
+        "continuum": (start.continuum - level, start.continuum + level),
+    }
 
 
-def fit(start, spectrum, axis):
-    """One pixel's Parameters, best vector and covariance. The last two are NaN if it fails."""
+def fit(method, start, spectrum, axis):
+    """One pixel's Parameters, best vector and covariance. The vector is NaN if the fit fails."""
     p = sw.Parameters(start, fixed="resolution", bounds=bounds_for(start)).unconstrained()
-    is_seen = jnp.isfinite(spectrum)
-    scale = jnp.abs(jnp.where(is_seen, spectrum, 0)).max() + 1e-300
+    is_seen, level = jnp.isfinite(spectrum), start.flux / start.width
 
-    def residuals(vector, _):
-        return jnp.where(is_seen, p.unravel(vector).predict(axis) - spectrum, 0) / scale
+    @jax.jit
+    def residuals(vector, _=None):
+        return jnp.where(is_seen, p.unravel(vector).predict(axis) - spectrum, 0) / level
 
-    solver = optx.LevenbergMarquardt(rtol=1e-6, atol=1e-6)
+    solver = method(1e-6, 1e-6, linear_solver=lineax.Normal(lineax.Cholesky()))
     result = optx.least_squares(residuals, solver, p.ravel(), max_steps=50, throw=False)
-    slopes, freedom = jax.jacfwd(residuals)(result.value, None), is_seen.sum() - p.size
-    variance = jnp.sum(residuals(result.value, None) ** 2) / freedom  # The scatter gives the noise.
+    slopes, freedom = jax.jacfwd(residuals)(result.value), is_seen.sum() - p.size
+    variance = jnp.sum(residuals(result.value) ** 2) / freedom  # The scatter gives the noise.
     is_good = (result.result == optx.RESULTS.successful) & (freedom > 0)
-    return p, jnp.where(is_good, result.value, jnp.nan), variance * jnp.linalg.inv(slopes.T @ slopes)
+    best = jnp.where(is_good, result.value, jnp.nan)
+    return p, best, variance * jnp.linalg.inv(slopes.T @ slopes)
+
+
+def fit_pixels(method, pixels, starts, spectra, axis, show_progress):
+    """What `fit` gives, stacked for these pixels."""
+    fit_chunk = jax.jit(jax.vmap(functools.partial(fit, method), in_axes=(0, 0, None)))
+    chunks, size = [], min(CHUNK, len(pixels))
+    bar = tqdm(desc=method.__name__, total=len(pixels), unit="pixel", disable=not show_progress)
+    with bar:
+        for first in range(0, len(pixels), size):
+            # The last chunk repeats pixels, so that it has the same shape and compiles nothing.
+            take = operator.itemgetter(np.resize(pixels[first : first + size], size))
+            chunks.append(jax.device_get(fit_chunk(*jax.tree.map(take, (starts, spectra)), axis)))
+            bar.update(min(size, len(pixels) - first))
+    return jax.tree.map(lambda *columns: np.concatenate(columns)[: len(pixels)], *chunks)
 
 
 def fit_cube(cube, axis, resolution=0.0, show_progress=True):
     """A report whose figures are maps."""
     shape, spectra = cube.shape[1:], cube.reshape(len(cube), -1).T
     starts = guess(spectra, axis, np.broadcast_to(resolution, shape).ravel())
-    fit_chunk, chunks = jax.jit(jax.vmap(fit, in_axes=(0, 0, None))), []
-    count = len(spectra)
-    with tqdm(total=count, unit="pixel", disable=not show_progress) as progress:
-        for first in range(0, count, CHUNK):
-            # The last chunk repeats a pixel, so that it has the same shape and compiles nothing.
-            pixels = np.minimum(np.arange(first, first + min(CHUNK, count)), count - 1)
-            chunk = jax.tree.map(lambda column: column[pixels], (starts, spectra))  # noqa: B023
-            chunks.append(jax.device_get(fit_chunk(*chunk, axis)))
-            progress.update(min(CHUNK, count - first))
-
-    def as_map(*columns):
-        return np.concatenate(columns)[:count].reshape(shape + columns[0].shape[1:])
-
-    p, best, covariance = jax.tree.map(as_map, *chunks)
+    data = starts, spectra, axis, show_progress
+    p, best, covariance = fit_pixels(optx.GaussNewton, np.arange(len(spectra)), *data)
+    # Gauss-Newton compiles and runs sooner, but on a faint line it may fail, or run into a bound.
+    again = np.flatnonzero(~(abs(best) < 5).all(axis=1) & (starts.flux > 0))
+    if again.size:
+        _, best[again], covariance[again] = fit_pixels(optx.LevenbergMarquardt, again, *data)
+    as_map = lambda column: column.reshape(shape + column.shape[1:])
+    p, best, covariance = jax.tree.map(as_map, (p, best, covariance))
     return p.report(best, covariance)
 
 
 def plot(report, unit, path):
     figure, axes = plt.subplots(2, 2, figsize=(9, 7.5), layout="constrained")
-    for (left, right), name, colours in zip(axes, ("flux", "velocity"), ("magma", "RdBu_r"), strict=True):
+    for (left, right), name, colours in zip(
+        axes, ("flux", "velocity"), ("magma", "RdBu_r"), strict=True
+    ):
         row, label = report[name], unit if name == "velocity" else f"cube's unit times {unit}"
-        for panel, image, title in ((left, row.value, name), (right, row.error, f"error of {name}")):
+        for panel, image, title in (
+            (left, row.value, name),
+            (right, row.error, f"error of {name}"),
+        ):
             known = image[np.isfinite(image)]
             low, high = np.percentile(known, [1, 99.8]) if known.size else (0, 1)
-            palette = plt.get_cmap(colours if panel is left else "viridis").with_extremes(bad="grey")
+            palette = plt.get_cmap(colours if panel is left else "viridis").with_extremes(
+                bad="grey"
+            )
             shown = panel.imshow(image, palette, vmin=low, vmax=high, origin="lower")
             figure.colorbar(shown, ax=panel, label=label)
             panel.set_title(title)

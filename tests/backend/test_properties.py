@@ -124,7 +124,10 @@ def test_jit_and_pack_agree_with_jax(recipe):
 
 def all_named(tree):
     """An array of integers is free only if it is named."""
-    return ["**", *(path for path in sw.paths(tree) if np.asarray(sw.get(tree, path)).dtype.kind == "i")]
+    return [
+        "**",
+        *(path for path in sw.paths(tree) if np.asarray(sw.get(tree, path)).dtype.kind == "i"),
+    ]
 
 
 @given(NUMERIC_TREE)

@@ -119,7 +119,9 @@ def test_a_stack_goes_row_by_row(make, to_array):
     assert_close([chains.width[:, 2], chains.echo[:, 2]], [WIDTHS, BEST[:, 0] * WIDTHS])
     q, rows = p.unconstrained(), [choose(line).unconstrained() for line in LINES]
     assert_close(q.ravel(), [row.ravel() for row in rows])
-    assert_close(q.unravel(to_array(BEST / 9)).centre, [r.unravel(v / 9).centre for r, v in zip(rows, BEST)])
+    assert_close(
+        q.unravel(to_array(BEST / 9)).centre, [r.unravel(v / 9).centre for r, v in zip(rows, BEST)]
+    )
     assert_close(q.log_jacobian(to_array(BEST)), [r.log_jacobian(v) for r, v in zip(rows, BEST)])
     assert p.fill({"centre": 1}, 0).tolist() == [0, 1]
     assert sw.unstack(p)[2].unravel(BEST[2]).echo == 6
@@ -138,7 +140,9 @@ def test_the_report_of_a_batch_is_that_of_each_fit(make):
             for name, (_, role, value, error, _, on_bound) in alone.items():
                 found = report[name]
                 assert (found.role, found.on_bound[row]) == (role, on_bound)
-                np.testing.assert_allclose([found.value[row], found.error[row]], [value, error], 1e-6)
+                np.testing.assert_allclose(
+                    [found.value[row], found.error[row]], [value, error], 1e-6
+                )
     assert make().report(BEST)["echo"].error is None
     assert make().report(BEST)["*"].value.shape == (5, 4)
 
@@ -161,7 +165,14 @@ def test_one_parameters_takes_a_batch_of_any_shape():
 
 
 @pytest.mark.parametrize(
-    ("flux", "room", "name"), [(-1.0, 2.0, "flux"), (np.nan, 2.0, "flux"), (1.0, -2.0, "centre"), (1.0, 0.0, "centre"), (1.0, np.nan, "centre")]
+    ("flux", "room", "name"),
+    [
+        (-1.0, 2.0, "flux"),
+        (np.nan, 2.0, "flux"),
+        (1.0, -2.0, "centre"),
+        (1.0, 0.0, "centre"),
+        (1.0, np.nan, "centre"),
+    ],
 )
 def test_one_bad_row_spoils_no_other(flux, room, name):
     def fit(start, room):
@@ -199,7 +210,10 @@ def test_traced_bounds_of_followers_narrow_their_leaders():
         given = {"a": (x - 5, 9), "w": ((x - 1, None), x + jnp.array([4, 2])), "c": [x - 3, x + 3]}
         return sw.Parameters(Bag(a=x, w=np.zeros(2), c=x), tied={"w": "a"}, bounds=given).bounds
 
-    assert jax.vmap(bounds)(jnp.array([1.0, 8.0])).tolist() == [[[0, 3], [-2, 4]], [[7, 9], [5, 11]]]
+    assert jax.vmap(bounds)(jnp.array([1.0, 8.0])).tolist() == [
+        [[0, 3], [-2, 4]],
+        [[7, 9], [5, 11]],
+    ]
 
 
 def test_a_function_of_an_arrays_other_entries_under_vmap():
@@ -229,7 +243,9 @@ def test_the_report_says_why_each_fit_failed():
 
 
 def test_fits_that_all_failed_still_have_every_row():
-    report = STACKS["vmap"]().report(BEST * np.nan, COVARIANCE, computed={"twice": lambda m: 2 * m.flux})
+    report = STACKS["vmap"]().report(
+        BEST * np.nan, COVARIANCE, computed={"twice": lambda m: 2 * m.flux}
+    )
     assert np.isnan([report["height"].value, report["twice"].error]).all()
 
 
@@ -278,12 +294,17 @@ def strict(function, *arrays):
 
 
 WAYS = {"symbolic": symbolic, "strict": strict, "strict jit": lambda f, *a: strict(jax.jit(f), *a)}
-if jax.device_count() > 1 and jax.__version_info__ >= (0, 10):  # 0.6.2 gathers from no sharded array.
+if jax.device_count() > 1 and jax.__version_info__ >= (
+    0,
+    10,
+):  # 0.6.2 gathers from no sharded array.
     WAYS |= {"sharded": sharded, "sharded jit": lambda f, *arrays: sharded(jax.jit(f), *arrays)}
 
 
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
-@pytest.mark.parametrize("change", [lambda p: p, sw.Parameters.unconstrained], ids=["bounded", "open"])
+@pytest.mark.parametrize(
+    "change", [lambda p: p, sw.Parameters.unconstrained], ids=["bounded", "open"]
+)
 def test_batches_may_be_sharded_symbolic_or_strict_about_ranks(way, change):
     model = Bag(line=LINES[0], w=np.array([0.5, 0.25]), copy=0.0)
     tied = {"line.echo": lambda m: echo_of(m.line), "copy": "w[1]"}
@@ -298,7 +319,9 @@ def test_batches_may_be_sharded_symbolic_or_strict_about_ranks(way, change):
         return leaves(p.unravel(vectors)), p.log_jacobian(vectors), mapped, row[2:4], chain[2:5]
 
     arguments = vectors, np.stack([np.eye(3)] * 4)
-    for found, expected in zip(leaves(way(work, *arguments)), leaves(work(*arguments)), strict=True):
+    for found, expected in zip(
+        leaves(way(work, *arguments)), leaves(work(*arguments)), strict=True
+    ):
         assert_close(found, expected)
 
 
@@ -313,5 +336,7 @@ def test_so_may_the_starts(way):
         return q.unravel(best).echo, q.log_jacobian(best), q.report(best, covariances)["echo"][2:4]
 
     arguments = *BEST.T, COVARIANCE
-    for found, expected in zip(leaves(way(work, *arguments)), leaves(work(*arguments)), strict=True):
+    for found, expected in zip(
+        leaves(way(work, *arguments)), leaves(work(*arguments)), strict=True
+    ):
         assert_close(found, expected)

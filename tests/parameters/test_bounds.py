@@ -71,7 +71,11 @@ def test_a_followers_bound_reaches_its_leader(bounds, expected):
         ({"bounds": {"a": (2, 3)}, "fixed": "a"}, sw.OptionError, ["a starts at 1"]),
         ({"bounds": {"b": (2, 4)}, "tied": {"b": "a"}}, sw.OptionError, ["a (with b) st"]),
         ({"bounds": {"a": (0, 1), "b": (1, 4)}, "tied": {"b": "a"}}, sw.OptionError, ["(with b)"]),
-        ({"bounds": {"b": (2, 9)}, "tied": {"b": lambda m: m.a}}, sw.OptionError, ["b starts at 1"]),
+        (
+            {"bounds": {"b": (2, 9)}, "tied": {"b": lambda m: m.a}},
+            sw.OptionError,
+            ["b starts at 1"],
+        ),
     ],
 )
 def test_bad_bounds(options, error, words):
@@ -238,7 +242,11 @@ def test_a_few_bounds_among_many_entries(to_array):
 
 
 def test_an_array_gives_a_bound_to_each_match():
-    stars = [Bag(x=10.0, at=(1.0, 2.0)), Bag(x=20.0, at=np.array([3.0, 4.0])), Bag(x=30.0, at=[5.0, 6.0])]
+    stars = [
+        Bag(x=10.0, at=(1.0, 2.0)),
+        Bag(x=20.0, at=np.array([3.0, 4.0])),
+        Bag(x=30.0, at=[5.0, 6.0]),
+    ]
     x, at = sw.get(stars, "[*].x"), sw.get(stars, "[*].at")
 
     def lows(pattern, low):

@@ -233,7 +233,10 @@ def test_bad_computed_rows(computed, error, words):
 
 def test_a_wildcard_gives_the_columns_that_get_gives():
     shared = Bag(z=0.5)
-    stars = [Bag(flux=float(n), at=np.array([n, -n], float), wave=1j * n, motion=shared) for n in range(12)]
+    stars = [
+        Bag(flux=float(n), at=np.array([n, -n], float), wave=1j * n, motion=shared)
+        for n in range(12)
+    ]
     p = sw.Parameters({"stars": stars, "lines": [line(1.0, 4.0), line(3.0, 9.0)]})
     errors = np.arange(1.0, 1 + p.size)
     report, model = p.report(p.ravel(), np.diag(errors**2)), p.unravel(p.ravel())

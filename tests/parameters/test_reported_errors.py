@@ -178,7 +178,9 @@ def test_work_grows_with_the_ties_and_not_with_their_square(order, scale, monkey
 
     def work(count):
         steps = list(range(1, count))[:: -1 if order == "backward" else 1]
-        steps = np.random.default_rng(0).permutation(steps).tolist() if order == "shuffled" else steps
+        steps = (
+            np.random.default_rng(0).permutation(steps).tolist() if order == "shuffled" else steps
+        )
         function, calls = watched(lambda model, n: scale(model[n - 1].a) + 1)
         tied = {f"[{n}].a": lambda model, n=n: function(model, n) for n in steps}
         built.clear()

@@ -27,6 +27,12 @@ def test_measures_draws_and_compares(tmp_path):
     assert (flagged.returncode, flagged.stdout.count("SLOWER")) == (1, 1)
 
 
+def test_measures_cubes_and_making(tmp_path):
+    done = bench("--only", "cube", "making", "--parts", "40", "--out", tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "lmfit.minimize" in done.stdout and "a chain of functions: report" in done.stdout
+
+
 def test_measures_and_draws_many_parts(tmp_path):
     done = bench("--only", "parts", "gradient", "eager", "--parts", "3", "--out", tmp_path)
     assert done.returncode == 0, done.stderr

@@ -40,7 +40,9 @@ def derivative(function: Callable[[float], Array], at: float, error: float) -> A
             doubts = (abs(slopes - found) + its_noise) / abs(found)
             found, new_doubt = _where_least(doubts, found), _where_least(doubts, doubts)
             # Far from the point, a slope may be steady and still be another.
-            is_alike = np.isinf(doubt) | (abs(found - best) <= np.minimum(30 * doubt, 0.5) * abs(best))
+            is_alike = np.isinf(doubt) | (
+                abs(found - best) <= np.minimum(30 * doubt, 0.5) * abs(best)
+            )
             is_better = ~is_done & (new_doubt < np.minimum(doubt, 0.3)) & is_alike
             is_better &= abs(found) <= steepest
             best, doubt = np.where(is_better, found, best), np.where(is_better, new_doubt, doubt)

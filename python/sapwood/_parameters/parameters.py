@@ -253,6 +253,7 @@ class Parameters(Generic[_Model]):
         """
         anywhere = object.__new__(_Unconstrained)
         vars(anywhere).update(vars(self), _transform=Transform(self._bounds))
+        anywhere._transform.prepare()
         return anywhere
 
     def log_jacobian(self, vector: Any) -> Any:
@@ -353,7 +354,8 @@ class _Unconstrained(Parameters[_Model]):
         return np.full((*self._values.batch, self.size, 2), bounding.UNBOUNDED)
 
     def ravel(self, model: _Model | None = None) -> Any:
-        return self._transform.unbounded(super().ravel(model))
+        vector = self._gathered(self._model if model is None else model)
+        return self._transform.unbounded(self._values.for_each_row(vector))
 
     def unravel(self, vector: Any) -> _Model:
         return super().unravel(self._transform.bounded(self._as_vector(vector, "unravel")))

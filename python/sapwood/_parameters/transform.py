@@ -113,7 +113,7 @@ def _size(values: Any, xp: Any) -> Any:
     return xp.where(values == 0, 1.0, abs(values))
 
 
-def _terms_for(low: Any, high: Any, start: Any, rounding: Any, xp: Any) -> _Terms:
+def _terms_for(low: Any, high: Any, rounding: Any, xp: Any) -> _Terms:
     """They are worked out on the host, as far as they are known there."""
     own = library_for(low)
     has_low, has_high = low != -np.inf, high != np.inf
@@ -131,7 +131,7 @@ def _terms_for(low: Any, high: Any, start: Any, rounding: Any, xp: Any) -> _Term
     masks = ~has_low & ~has_high, has_low ^ has_high, has_two & ~is_central, is_central
     kinds = [(kind, mask) for kind, mask in enumerate(masks) if own is jnp or mask.any()]
     least, most = low * (1 + own.sign(low) * rounding), high * (1 - own.sign(high) * rounding)
-    limits = least, most, low, high, rounding, start
+    limits = least, most, low, high, rounding, None
     return _Terms(xp, kinds or [(0, None)], sign, anchor, scale, own.log(half) + np.log(2), *limits)
 
 
@@ -151,41 +151,44 @@ class Transform:
     def __init__(self, bounds: Bounds) -> None:
         self._bounds, self._values = bounds, bounds.values
         values, self._size = bounds.values, bounds.values.layout.size
-        is_traced_here = values.is_traced or is_traced(values.bounds)
-        self._is_concrete = not is_traced_here and not is_traced(bounds.faults)
+        self._is_concrete = not (
+            values.is_traced or is_traced(values.bounds) or is_traced(bounds.faults)
+        )
         self._is_one_known = not values.batch and not is_traced(values.bounds)
         self._at: Any = slice(self._size)
         if self._is_one_known:
             is_open = np.isinf(on_the_host(values.bounds)[self._at]).all(axis=1)
             self._at = np.flatnonzero(~is_open) if is_open.sum() > _SPARSE else self._at
-        self._on_host: dict[int, _Terms] = {}
-        self._compiled = jax.jit(self._on_device, static_argnums=0, inline=True)
-        if self._is_one_known:
-            self._on_host[1] = self._terms(np.empty(self._size), np, known_only=True)
+        self._kept: dict[int, _Terms] = {}  # These are for vectors with so many axes.
+        self._compiled = jax.jit(self._on_device, static_argnums=(0, 1), inline=True)
 
-    def _terms(self, vector: Any, xp: Any, known_only: bool = False) -> _Terms:
+    def prepare(self) -> None:
+        """Refuse what is known to be wrong. Tracers are worked on here, outside a solver's loop."""
+        xp, shape = np if self._is_concrete else jnp, (*[1] * len(self._values.batch), self._size)
+        self._kept[len(shape)] = self._terms(xp.zeros(shape), xp)
+
+    def _terms(self, vector: Any, xp: Any) -> _Terms:
         """These are made anew for each trace, for the reason that `_compat.fresh_view` gives."""
         values, layout, at = self._values, self._values.layout, self._at
-        dtype = np.dtype(vector.dtype)
+        dtype, numbers = np.dtype(vector.dtype), layout.free[at]
         low, high = (side[..., at] for side in self._bounds.sides(vector))
         rounding = np.maximum(layout.rounding[at], 0.0 if dtype == float else np.finfo(dtype).eps)
-        numbers, start = layout.free[at], None
-        if self._is_one_known:
-            start, is_known = layout.numbering.read_known(values.leaves, numbers)
-            start[~is_known] = np.nan
+        # What a release has stored must open, and give what it gave.
+        is_checked = not layout.request.frees_constants
         with np.errstate(all="ignore"):
-            terms = _terms_for(low, high, start, values.aligned(rounding, 1, vector), xp)
-            # What a release has stored must open, and give what it gave.
-            is_checked = not layout.request.frees_constants
-            if start is not None and is_checked:
-                self._refuse_if_coarse(terms, start, dtype)
-            if start is not None and (known_only or self._is_concrete):
+            terms = _terms_for(low, high, values.aligned(rounding, 1, vector), xp)
+            if self._is_one_known:
                 self._bounds.require_sound()
-                return terms._replace(start=values.aligned(start, 1, vector))
+                start, is_known = layout.numbering.read_known(values.leaves, numbers)
+                start[~is_known] = np.nan
+                if is_checked:
+                    self._refuse_if_coarse(terms, start, dtype)
+                if self._is_concrete:
+                    return terms._replace(start=values.aligned(start, 1, vector))
             start = values.aligned(values.read(numbers), 1, vector)
             is_wrong = _is_coarse(terms, start, dtype).any(axis=-1, keepdims=True) & is_checked
         if (faults := self._bounds.faults) is not None:
-            is_wrong |= values.aligned(faults.any(axis=-1, keepdims=True), 1, vector)
+            is_wrong = is_wrong | values.aligned(faults.any(axis=-1, keepdims=True), 1, vector)
         poison = library_for(is_wrong).where(is_wrong, np.nan, 0.0)
         anchor, log_room = terms.anchor + poison, terms.log_room + poison
         return terms._replace(anchor=anchor, log_room=log_room, start=start)
@@ -202,25 +205,24 @@ class Transform:
                 f"or fit an offset or a multiple of it.{wider}"
             )
 
-    def _apply(self, function: _Function, vector: Any, others: float | None = None) -> Any:
+    def _apply(self, function: _Function, others: float | None, vector: Any) -> Any:
         """An entry that is not transformed gets `others`, or stays what it is."""
-        if type(vector) is not np.ndarray or not self._is_concrete:
-            run = self._compiled if self._is_concrete else self._on_device
-            return run((function, others), vector)
-        if (terms := self._on_host.get(vector.ndim)) is None:
-            terms = self._on_host[vector.ndim] = self._terms(vector, np)
-        if type(self._at) is slice:
-            return function(terms, vector)
-        return self._among_others(function, terms, vector, others)
+        if not self._is_concrete:
+            return self._on_device(function, others, vector)
+        if type(vector) is not np.ndarray:
+            return self._compiled(function, others, vector)
+        if (terms := self._kept.get(vector.ndim)) is None:
+            terms = self._kept[vector.ndim] = self._terms(vector, np)
+        return self._with_terms(function, others, vector, terms)
 
-    def _on_device(self, work: tuple[_Function, float | None], vector: Any) -> Any:
+    def _on_device(self, function: _Function, others: float | None, vector: Any) -> Any:
         vector = jnp.asarray(vector, float)
-        terms, (function, others) = self._terms(vector, jnp), work
+        terms = None if self._is_concrete else self._kept.get(vector.ndim)
+        return self._with_terms(function, others, vector, terms or self._terms(vector, jnp))
+
+    def _with_terms(self, function: _Function, others: Any, vector: Any, terms: _Terms) -> Any:
         if type(self._at) is slice:
             return function(terms, vector)
-        return self._among_others(function, terms, vector, others)
-
-    def _among_others(self, function: _Function, terms: _Terms, vector: Any, others: Any) -> Any:
         sources = np.arange(self._size)
         sources[self._at] = self._size + np.arange(self._at.size)
         rest = vector if others is None else terms.xp.full_like(vector, others)
@@ -229,16 +231,16 @@ class Transform:
         ]
 
     def bounded(self, vector: Any) -> Any:
-        return self._apply(_bounded, vector)
+        return self._apply(_bounded, None, vector)
 
     def log_slopes(self, vector: Any) -> Any:
         """The logarithm of each bounded entry's derivative by its unconstrained one."""
-        return self._apply(_log_slopes, vector, 0.0)
+        return self._apply(_log_slopes, 0.0, vector)
 
     def unbounded(self, vector: Any) -> Any:
         """A value outside its bounds is refused on the host. In a JAX array it gives NaN."""
         with np.errstate(all="ignore"):
-            result = self._apply(_unbounded, vector)
+            result = self._apply(_unbounded, None, vector)
         if type(result) is np.ndarray and self._is_one_known:
             for place in np.argwhere(self._bounds.outside_in(vector, slice(self._size)))[:1]:
                 words = in_words(*on_the_host(self._values.bounds)[place[-1]])
