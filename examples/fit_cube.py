@@ -38,7 +38,7 @@ class Line:
 
 
 def simulate(side=100):
-    """A cube with the axes (channel, y, x), its channels' velocities, and each pixel's resolution."""
+    """A cube with the axes (channel, y, x), its channels' velocities, and a map of resolutions."""
     axis, (y, x) = np.linspace(-600, 600, 80), np.mgrid[-1 : 1 : side * 1j, -1 : 1 : side * 1j]
     radius = np.hypot(x, 1.4 * y) + 1e-3
     resolution = 35 + 5 * x
@@ -105,7 +105,7 @@ def guess(spectra, axis, resolution):
 
 
 def bounds_for(start):
-    """With two bounds each, the unconstrained entries are of one size, whatever the cube's units."""
+    """With two bounds each, the unconstrained entries are of one size, in any units."""
     reach, level = 5 * start.width, start.flux / start.width
     return {
         "flux": (-4 * start.flux, 6 * start.flux),

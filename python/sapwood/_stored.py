@@ -6,8 +6,8 @@ one the name `sapwood._v1.<name>`. `publish` gives each public one its public na
 names that earlier releases wrote lead to today's objects. All these names, and the arguments that
 they take, are a stored format: add to them, and never change or remove one.
 
-One more thing is kept for stored data alone. The first release tied subtrees by position, so a
-`Parameters` from one of its pickles does that where `_parameters/pairing.py` finds no common names.
+Two fields of `Request` in `_parameters/choices.py` are also kept for stored data alone. They let a
+`Parameters` from a release's pickle read its patterns as that release did.
 """
 
 import sys

@@ -5,6 +5,7 @@ import re
 import textwrap
 
 import arviz
+import iminuit
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -146,3 +147,30 @@ def test_arviz_takes_to_dict_and_is_read_by_its_labels(parameters):
     np.testing.assert_allclose(p.ravel(p.unravel(means)), chains.mean(axis=(0, 1)))
     assert p.ravel(p.unravel(trace.posterior)).tolist() == chains.tolist()
     assert p.unravel(xarray.DataArray([3.0, 2.0, 1.0], coords={"name": p.names[::-1]})).a == 1
+
+
+def minuit_with_names_in_another_order():
+    fit = iminuit.Minuit(lambda b, a: ((a - 1) / 0.1) ** 2 + ((b - 2) / 2) ** 2, b=1.0, a=0.0)
+    return fit.migrad()
+
+
+def test_a_covariance_is_read_by_its_labels():
+    p, fit = sw.Parameters({"a": 1.0, "b": 2.0}), minuit_with_names_in_another_order()
+    labelled = xarray.DataArray(np.array(fit.covariance), {"i": ["b", "a"], "j": ["b", "a"]})
+    for values in (fit.values, fit.values.to_dict()):
+        for covariance in (fit.covariance, labelled, labelled.to_pandas()):
+            assert p.report(values, covariance)["a"][2:4] == pytest.approx((1, 0.1), 1e-3)
+        with raises(sw.OptionError, "order b, a"):
+            p.report(values, np.array(fit.covariance))
+    unnamed = iminuit.Minuit(lambda v: ((v[0] - 1) / 0.1) ** 2 + v[1] ** 2, p.ravel()).migrad()
+    assert p.report(unnamed.values, unnamed.covariance)["a"].error == pytest.approx(0.1, 1e-3)
+
+
+@pytest.mark.parametrize("target", [0.0, 0.6, 0.9, 1.05, 1.3, 3.0, -1.1])
+@pytest.mark.parametrize("start", [0.0, 0.9])
+def test_on_bound_agrees_with_minuit(target, start):
+    p = sw.Parameters([start], bounds={0: (-1, 1)})
+    fit = iminuit.Minuit(lambda v: ((v[0] - target) / 0.5) ** 2, p.ravel(), name=p.names)
+    fit.limits = p.bounds
+    fit.migrad()
+    assert p.report(fit.values, fit.covariance)["[0]"].on_bound == fit.fmin.has_parameters_at_limit

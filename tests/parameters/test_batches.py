@@ -13,7 +13,17 @@ import numpy as np
 import pytest
 from jax import export
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-from support import Bag, Pair, assert_close, both_ways, leaves, raises, structure, through_jit
+from support import (
+    Bag,
+    Pair,
+    assert_close,
+    both_ways,
+    class_with,
+    leaves,
+    raises,
+    structure,
+    through_jit,
+)
 
 import sapwood as sw
 
@@ -273,6 +283,28 @@ def test_a_model_may_hold_the_parameters_of_another_fit():
     p = sw.Parameters(holder)
     assert p.names == ["x"] and p.unravel([2.0]).inner.unravel(BEST[0]).echo == 1
     assert jax.jit(lambda bag: bag.inner.unravel(BEST[0]).echo)(holder) == 1
+
+
+def test_a_held_one_may_be_static():
+    holder = sw.register_model(class_with("x, p", "self.x, self.p = x, p"), static="p")
+    model = holder(1.0, choose(LINES[0]))
+    assert sw.paths(model) == ["x"] and through_jit(model).p is model.p
+
+
+def test_the_other_tools_take_it():
+    p = choose(LINES[0])
+    sw.check([p, choose(LINES[1]).unconstrained()])
+    assert sw.jit(lambda p: p.unravel(p.ravel()).echo)(sw.pack(p).unpack()) == 0.5
+    mixed = sw.stack([sw.Parameters([x]) for x in (1.0, np.float64(2))])
+    assert mixed.ravel().tolist() == [[1], [2]]
+    with raises(sw.StructureError, "Pickle it whole"):
+        pickle.dumps(structure(p))
+
+
+def test_a_function_that_closed_over_a_tracer_is_refused_afterwards():
+    make = lambda x: sw.Parameters(Pair(x, 0.0), tied={"b": lambda m: m.a * x})
+    with raises(sw.LeafError, "for b uses a value from a transform", "fixed="):
+        jax.jit(jax.vmap(make))(jnp.ones(2)).unravel(np.ones(1))
 
 
 def sharded(function, *arrays):

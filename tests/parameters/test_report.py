@@ -3,7 +3,6 @@
 import html.parser
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest

@@ -38,7 +38,7 @@ def x64(request):
 
 
 def random_problem(rng, library):
-    """Three free numbers, a copy, two functions of which one reads the other, and a derived value."""
+    """Three free numbers, a copy, a chain of two functions, and a derived value."""
     units = (10.0 ** rng.uniform(-30, 30, 6)).tolist()
     picks = [FORMULAS[n] for n in rng.integers(len(FORMULAS), size=4)]
     kinds = [[float, np.float64, np.float32, jnp.float32][n] for n in rng.integers(4, size=3)]

@@ -219,6 +219,27 @@ def test_a_function_never_sees_a_stale_value_that_it_reads():
     assert sw.Parameters(Bag(a=1.0, b=0.0, c=math.nan), tied=tied).unravel([9.0]).c == 3
 
 
+def test_in_a_large_model_each_function_sees_the_results_before_it():
+    class Group:
+        def __init__(self, parts):
+            self.parts, self.total = parts, sum(part.a for part in parts)
+
+    model = {
+        "group": sw.register_model(Group([Pair(1.0, 0.0) for _ in range(100)])),
+        "point": Point(0.0, (None, 0.0)),
+        "table": collections.defaultdict(float, y=0.0, x=5.0),
+        "last": 0.0,
+    }
+    tied = {
+        "point.y[1]": lambda m: m["group"].total,
+        "group.parts[3].a": lambda m: 2 * m["group"].parts[2].a,
+        "table.y": lambda m: m["point"].y[1] + 1,
+        "last": lambda m: next(iter(m["table"].values())),
+    }
+    p = sw.Parameters(model, tied=tied)
+    assert p.unravel(2 * p.ravel())["last"] == 203
+
+
 def test_one_function_is_called_once():
     function, calls = watched(lambda m: 2 * m.a)
     p = sw.Parameters(Pair(1.0, [0.0, 0.0]), tied={"b[*]": function})

@@ -72,6 +72,7 @@ def test_a_first_read_under_shard_map(how):
         ("math.exp(1 + x)", 1e-14, math.e),
         ("math.log(x)", 1e-20, 1e20),
         ("math.sqrt(1 - x * x) + math.acos(x)", 0.0, -1),
+        ("math.atan2(x, -0.4)", 0.0, -2.5),
         ("x * x if x <= 1 else 1 / 0", 1.0, 2),
     ],
 )

@@ -72,6 +72,17 @@ def test_bounds_computed_ties_shared_parts_and_a_report(folder):
 
 
 @releases
+def test_a_stack_of_parameters_and_the_report_of_a_batch(folder):
+    stack, report = load(folder, "batch-of-fits")
+    assert stack.bounds.tolist() == [[[0, 2]], [[1, 3]]]
+    models = stack.unravel([[1.5], [3.0]])
+    assert (models["weak"].tolist(), models["sky"].tolist()) == ([0.5, 1], [10, 20])
+    for each in (report, stack.report([[1.5], [np.nan]], np.full((2, 1, 1), 0.09))):
+        assert each.failed.tolist() == [False, True] and "not finite: [1]" in str(each)
+        np.testing.assert_allclose(each["weak"][2:4], [[0.5, np.nan], [0.1, np.nan]])
+
+
+@releases
 def test_classes_that_were_stored_by_value(folder):
     spectrum, disc = load(folder, stored_code.BY_VALUE)
     line, spectrum_class = spectrum.line, type(spectrum)

@@ -1,13 +1,14 @@
 """`Parameters`: a model as one named vector, for optimizers and samplers.
 
-When one is made, `numbering` gives each real number in the model an index, and `choices` reads the
-user's patterns into arrays over those indices, with the help of `ties` and `pairing`.
-`spreading` and `bounds` do the same for patterns with values, and `vetting` looks for mistakes.
+It is a pytree. Its static half is a `layout`, which is made once. `numbering` gives each number in
+the model an index, and `places` finds those by pattern. `choices` reads the user's patterns with
+the help of `ties`, `pairing`, `starts` and `constants`, and `vetting` looks for mistakes.
 
-On each call, `gathering` goes from leaves to the vector, and `scattering` goes back. On the way
-back, `labels` reads a mapping, `transform` brings an unconstrained vector inside the bounds, and
-`formulas` computes ties in the order that `schedule` has found.
+Its data are `values`: the leaves, and the `bounds` that `spreading` has laid out. `gathering` goes
+from leaves to the vector. On the way back, `labels` reads a mapping, `transform` brings a vector
+inside the bounds, `computing` runs the ties' functions on `drafts`, and `scattering` cuts leaves.
 
-`estimates` works out the numbers of a report, and `report` shows them. `parameters` is the public
-class.
+For a report, `estimates` works out the figures of those numbers and of the `extras`. It takes the
+errors from `covariances`, through `slopes` or `differences`. `reporting` joins them to the model,
+and `report` shows them with the right `digits`. `parameters` is the public class.
 """

@@ -7,15 +7,14 @@ for each row. A solver keeps the bounds of the vector's own entries, or `transfo
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sapwood import _compat
 from sapwood._batching import rows
 from sapwood._errors import OptionError, SapwoodError, brief, by_pattern, listing
 from sapwood._parameters import computing
 from sapwood._parameters.choices import Chooser
-from sapwood._parameters.layout import Layout
 from sapwood._parameters.numbering import Array, Indices, is_traced, library_for, on_the_host
 from sapwood._parameters.spreading import spread
 from sapwood._parameters.values import Values, remembered_unless_traced
@@ -26,9 +25,9 @@ UNBOUNDED = np.array([-np.inf, np.inf])
 
 def _side(given: Any, infinity: float, pattern: object) -> Any:
     leaves.require_bare(given, f"A bound for {pattern!r}", "a vector")
-    items, treedef = jax.tree.flatten(given, is_leaf=lambda item: item is None)
+    items, treedef = _compat.flatten(given, is_leaf=lambda item: item is None)
     given = treedef.unflatten([infinity if item is None else item for item in items])
-    side = jnp.asarray(given) if is_traced(*items) else np.asarray(given)
+    side: Any = jnp.asarray(given) if is_traced(*items) else np.asarray(given)
     if side.dtype.kind == "O":
         side = np.where(np.equal(side, np.array(None)), infinity, side)
     elif side.dtype.kind in "bc":
@@ -68,7 +67,7 @@ def as_pairs(given: Mapping[str, Any] | None) -> dict[str, tuple[Any, Any]]:
 
 
 class Asked(NamedTuple):
-    """The bounds of the free numbers and then of some others, with followers' carried to leaders."""
+    """The bounds of the free numbers and then of some others. A leader has its followers'."""
 
     others: Indices
     bounds: Any

@@ -20,7 +20,7 @@ from sapwood._many import programs
 from sapwood._parameters import drafts, ties
 from sapwood._parameters.drafts import Draft
 from sapwood._parameters.layout import Layout
-from sapwood._parameters.numbering import Array
+from sapwood._parameters.numbering import Array, indices_in
 from sapwood._parameters.values import Values
 
 
@@ -82,7 +82,7 @@ def on_host(draft: Draft) -> None:
     # finished model, and each further round settles at least one more function.
     changed: list[int] = []
     for _ in order if len(order) > 1 else ():
-        changed = []
+        changed, draft = [], Draft(draft.values, draft.buffer)
         for each in order:
             numbers = np.asarray(functions[each].numbers(draft.model, np), float)
             if numbers.tobytes() != draft.buffer[spans[each]].tobytes():
@@ -102,7 +102,7 @@ def try_out(values: Values) -> Array | None:
         numbers = np.concatenate([layout.free, *followers])
         start, _ = layout.numbering.read_known(values.leaves, numbers)
         buffer = values.blank_buffer(start[: layout.size])
-        places = np.r_[tuple(layout.spans)]
+        places = indices_in(layout.spans)
         # A follower's start may be a placeholder, but must be able to move.
         buffer[places] = np.nan_to_num(start[layout.size :], nan=1.0, posinf=1.0, neginf=1.0)
         outside_trace = jax.ensure_compile_time_eval if _compat.under_trace() else None
@@ -123,9 +123,10 @@ def _differ(outcomes: list[Array | None]) -> bool:
 def _order_by_trial(draft: Draft) -> list[int]:
     """It leaves the functions' results in the draft."""
     layout = draft.values.layout
-    formulas, spans = [each.numbers for each in layout.choices.computed], layout.spans
+    formulas, spans = layout.choices.computed, layout.spans
     computed, order = slice(layout.size, layout.varying), list(range(len(spans)))
-    start, moved = draft.buffer[computed].copy(), drafts.moves(draft.buffer)
+    start, size = draft.buffer[computed].copy(), abs(draft.buffer)
+    moved = drafts.moves(draft.buffer, size + (size == 0), 1e4 * (1 + size))
 
     def results_from(first: Array) -> list[Array | None]:
         draft.write(computed, first)
@@ -165,8 +166,7 @@ def _run_first_time(draft: Draft, pending: list[int]) -> list[int]:
             except Exception as error:
                 errors[each] = error
         if len(errors) == len(pending):
-            # The others may only be waiting for the one that fails in its own way.
-            for each, failure in errors.items():
+            for failure in errors.values():
                 if isinstance(failure, SapwoodError | jax.errors.TracerArrayConversionError):
                     raise failure
             each, failure = next(iter(errors.items()))
@@ -189,7 +189,7 @@ def _on_device(values: Values, vector: Any) -> Any:
         model = values.model(buffer)
         results = [layout.choices.computed[each].numbers(model, jnp) for each in functions]
         # This is `buffer.at[places].set(results)`, which JAX cannot map over a sharded axis.
-        places, sources = np.r_[tuple(layout.spans[n] for n in functions)], np.arange(len(buffer))
+        places, sources = indices_in(layout.spans[n] for n in functions), np.arange(len(buffer))
         sources[places] = len(buffer) + np.arange(places.size)
         new = [result.astype(buffer.dtype) for result in results]
         return rows.take(rows.side_by_side([buffer, *new]), sources)
@@ -221,7 +221,7 @@ def writers_of(layout: Layout) -> dict[int, set[int]]:
 
 
 def _stages_by_trace(values: Values, buffer: Any) -> tuple[list[list[int]], list[int]]:
-    """A trace shows every branch, but only which leaves are read, and not which of their entries."""
+    """A trace shows every branch, but only which leaves are read, and not which entries."""
     layout, was_tried = values.layout, values.layout.order is not None
     if was_tried and len(layout.spans) == 1:
         return [[0]], []

@@ -22,8 +22,9 @@ def as_matrix(given: Any, vector: Any, layout: Layout) -> Any:
         matrix = np.empty(0)
     if vector.ndim > 1 and matrix.shape == shape[-2:]:
         raise OptionError(
-            f"report was given vectors of the shape {vector.shape}, and one covariance. A chain has "
-            f"errors of its own, so pass it alone. For a batch of fits, pass the shape {shape}."
+            f"report was given vectors of the shape {vector.shape}, and one covariance. A chain "
+            "has errors of its own, so pass it alone. For a batch of fits, pass covariances of the "
+            f"shape {shape}."
         )
     if matrix.shape != shape:
         form = (
@@ -39,7 +40,7 @@ def as_matrix(given: Any, vector: Any, layout: Layout) -> Any:
 
 
 def errors_in(matrix: Any, layout: Layout) -> Any:
-    """The entries' errors. One matrix that is no covariance is refused, and one of many gives NaN."""
+    """The entries' errors. A matrix that is no covariance is refused, or in a batch gives NaN."""
     xp, size = library_for(matrix), layout.size
     variances = xp.diagonal(matrix, axis1=-2, axis2=-1)
     errors = xp.sqrt(variances)
@@ -57,8 +58,8 @@ def errors_in(matrix: Any, layout: Layout) -> Any:
         for at in np.flatnonzero(is_lopsided)[:1]:
             raise OptionError(
                 "The covariance is not symmetric for "
-                f"{layout.numbering.listing(layout.free[[first[at], second[at]]])}. From a Jacobian "
-                "J of the scaled residuals, it is np.linalg.inv(J.T @ J)."
+                f"{layout.numbering.listing(layout.free[[first[at], second[at]]])}. From a "
+                "Jacobian J of the scaled residuals, it is np.linalg.inv(J.T @ J)."
             )
     is_wrong = (variances < 0).any(-1, keepdims=True) | is_lopsided.any(-1, keepdims=True)
     return xp.where(is_wrong, np.nan, errors)

@@ -8,7 +8,7 @@ so `readers` finds out what it reads by moving numbers and looking at its result
 import collections
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,10 +17,17 @@ from sapwood._parameters.places import Places
 from sapwood._parameters.values import Values
 from sapwood._paths import routes
 
-Formula = Callable[[Any, Any], Any]
-"""From one model, and NumPy or `jax.numpy`, to a flat array of real numbers."""
-
 _LEAVES_PER_REPLACEMENT = 40  # So many leaves are rebuilt in the time that it takes to replace one.
+
+
+class Formula(Protocol):
+    """A tie's function, or one of a report's extras."""
+
+    @property
+    def function(self) -> Callable[[Any], Any]: ...
+
+    def numbers(self, model: Any, xp: Any) -> Any:
+        """What the function gives for one model, as a flat array of real numbers."""
 
 
 class Draft:
@@ -65,7 +72,7 @@ class Draft:
     def attempt(self, formula: Formula) -> Array | None:
         """The formula's numbers, or None if it fails."""
         with contextlib.suppress(Exception), np.errstate(all="ignore"):
-            return np.asarray(formula(self.model, np), float)
+            return np.asarray(formula.numbers(self.model, np), float)
         return None
 
 
@@ -75,11 +82,10 @@ def _routes_to_leaves(places: Places) -> dict[int, routes.Route]:
     return {index: found[leaf] for leaf, index in places.index_of.items() if counts[index] == 1}
 
 
-def moves(numbers: Array, least: Array | float = 0.0) -> list[Array]:
+def moves(numbers: Array, near: Array, far: Array) -> list[Array]:
     """The numbers moved a little, and far in each direction, which gets past a `max` or a `min`."""
     uneven = np.random.default_rng(0).uniform(0.1, 0.3, numbers.size)
-    far = 1e4 * uneven * (1 + abs(numbers) + least)
-    return [numbers + uneven * (abs(numbers) + (numbers == 0)), far, -far]
+    return [numbers + uneven * distance for distance in (near, far, -far)]
 
 
 def readers(

@@ -19,8 +19,9 @@ from sapwood._batching import rows
 from sapwood._errors import OptionError, StructureError, first_line
 from sapwood._parameters import computing, covariances, slopes
 from sapwood._parameters.bounds import Bounds, in_words
+from sapwood._parameters.drafts import Formula
 from sapwood._parameters.extras import Extra, extras_in
-from sapwood._parameters.numbering import is_traced, library_for
+from sapwood._parameters.numbering import indices_in, is_traced, library_for
 from sapwood._parameters.places import Places
 from sapwood._parameters.values import Values
 
@@ -120,8 +121,8 @@ class Estimates:
                 f"{layout.name_at(positions[at])} is computed to be {found[tuple(place)]:.15g}, "
                 f"outside its bounds {in_words(low.flat[at], high.flat[at])}"
                 + (f", as in {count:,} samples" if self.samples else "")
-                + ". A solver keeps only the bounds of free numbers. Make this one free and compute "
-                "another, or add log_jacobian to the log density."
+                + ". A solver keeps only the bounds of free numbers. Make this one free and "
+                "compute another, or add log_jacobian to the log density."
             )
         self._note_places("is outside its bounds", is_outside, positions)
 
@@ -161,13 +162,13 @@ class Estimates:
         spans = [*layout.spans, *itertools.starmap(slice, ends)]
         is_good = np.broadcast_to(~self._is_spoilt, shape)
         if spans and is_good.any():
-            formulas = [each.numbers for each in (*layout.choices.computed, *self.extras)]
+            formulas: list[Formula] = [*layout.choices.computed, *self.extras]
             indices = list(map(tuple, np.argwhere(is_good).tolist()))
             points = slopes.Points(values, indices, numbers[is_good], fits.errors[is_good])
             found = slopes.of_formulas(points, formulas, spans)
             matrix = fits.covariance[is_good] if shape else fits.covariance[np.newaxis]
             own = errors[is_good]
-            own[:, np.r_[tuple(spans)]] = np.hstack(
+            own[:, indices_in(spans)] = np.hstack(
                 covariances.errors_from(found, layout, points.errors, matrix)
             )
             own[np.isnan(points.numbers)] = np.nan

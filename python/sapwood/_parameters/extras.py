@@ -43,13 +43,13 @@ class Extra:
     """One value that is read from a model, with the `leaves` that it has in the first of them."""
 
     def __init__(self, path: str, read: Callable[[Any], Any], model: Any) -> None:
-        self._read = read
+        self.function = read
         self.leaves = [Leaf.of(at.path, at.value, leaf) for at, leaf in _typed(read(model), path)]
         self.size = sum(math.prod(leaf.real_shape) for leaf in self.leaves)
 
     def numbers(self, model: Any, xp: Any) -> Any:
         """They are NaN where the value takes another form than in the first model."""
-        value = self._read(model)
+        value = self.function(model)
         if isinstance(value, float) and self.size == 1:
             return xp.array([value])
         typed = _typed(value)

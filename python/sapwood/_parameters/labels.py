@@ -154,7 +154,7 @@ class Labels:
         return (labels, read) if _are_names(labels) else None
 
     def _unless_in_place(self, labels: list[Any]) -> list[Any]:
-        """iminuit makes names up if it is given none, so they count only if one of ours has moved."""
+        """iminuit may make names up, so its labels count only if one of our names has moved."""
         known = set(self.names)
         pairs = zip(labels, self.names, strict=False)
         return labels if any(label != name and label in known for label, name in pairs) else [0]

@@ -5,13 +5,12 @@ caches. It says where each number is in a *buffer*, which has the vector, then w
 compute, and then those fixed numbers that are bounded or share a leaf with the others.
 """
 
-import functools
 from typing import Any, NoReturn
 
 import numpy as np
 
 from sapwood import _compat
-from sapwood._errors import StructureError
+from sapwood._errors import StructureError, listing
 from sapwood._explain.diff import leaves_by_name, structural_summary
 from sapwood._parameters.choices import Chooser
 from sapwood._parameters.gathering import Gatherer
@@ -22,6 +21,7 @@ from sapwood._paths import rebuilding
 from sapwood._paths.cursor import Cursor
 from sapwood._paths.routes import Route
 from sapwood._rules.leaves import can_stack, epsilon
+from sapwood._tables import lockless_cached_property
 
 
 class Layout:
@@ -35,7 +35,7 @@ class Layout:
         bounded: The places in the buffer that have bounds: all of the vector's, and some others.
         computed_bounded: Those of `bounded` that functions compute.
         rounding: For each of `bounded`, the relative precision of its coarsest leaf; 0 for float64.
-        shapes: By index, the shape that each leaf has for one fit, if it is one that can be stacked.
+        shapes: By index, the shape that each leaf has for one fit, if it can be stacked.
         moving: By index, the leaves that are made from the buffer. The others are `kept`.
         copies: Those kept leaves that follow fixed numbers, with those numbers.
         is_direct: Whether the leaves are just the vector's entries, as Python floats.
@@ -69,7 +69,7 @@ class Layout:
         self.blank: Array = np.ones(self.varying - self.size)
         self._treedef = _compat.structure(places.root.value)
         self._key = (
-            self.numbering.leaves,
+            [leaf and (leaf.shape, leaf.dtype) for leaf in self.numbering.leaves],
             [(each.function, each.span) for each in choices.computed],
             [(later.path, first.path) for later, first in places.repeats.items()],
             [list(each.value) for each in places.root.walk() if each.is_unsorted_dict],
@@ -111,7 +111,7 @@ class Layout:
         np.maximum.at(coarsest, self.position[coarse], rounding[holder[coarse]])
         self.rounding: Array = coarsest[self.bounded]
 
-    @functools.cached_property
+    @lockless_cached_property
     def _by_position(self) -> tuple[Indices, Indices]:
         """For each place in the buffer, where its leaves start in a list; and that list."""
         numbers = np.argsort(self.position[: self.numbering.total], kind="stable")
@@ -146,14 +146,11 @@ class Layout:
 
     def widened(self) -> "Layout":
         """The same, but it makes every leaf in float64, so that nothing in a report is rounded."""
-        wide, types = object.__new__(Layout), list(self.numbering.leaves)
+        wide = object.__new__(Layout)
         vars(wide).update(vars(self))
-        for index, leaf in enumerate(types):
-            if leaf:
-                dtype = np.dtype(complex if leaf.is_complex else float)
-                types[index] = leaf._replace(dtype=dtype, weak=False)
+        types = [leaf and leaf.widened() for leaf in self.numbering.leaves]
         wide.numbering = Numbering(self.numbering.paths, types)
-        wide.moving = {n: each._replace(leaf=types[n]) for n, each in self.moving.items()}
+        wide.moving = {n: Moving(leaf.widened(), at) for n, (leaf, at) in self.moving.items()}
         wide.scatterer = Scatterer(wide.moving, self.kept)
         return wide
 
@@ -167,8 +164,9 @@ class Layout:
         return hash((self.size, self.varying, self.numbering.total))
 
     def __repr__(self) -> str:
-        functions = "".join(f", {each.function!r}" for each in self.choices.computed[:3])
-        return f"<{self.size} free: {self.labels}{functions}>"
+        dtypes = sorted({str(leaf.dtype) for leaf in self.numbering.leaves if leaf})
+        functions = [repr(each.function) for each in self.choices.computed]
+        return f"<{listing([*functions, *dtypes])}; {self.size} free: {self.labels}>"
 
     def __reduce__(self) -> NoReturn:
         raise StructureError("The treedef of a Parameters cannot be stored. Pickle it whole.")

@@ -7,7 +7,7 @@ arrays of these indices. It holds none of the model's values, so one serves any 
 import bisect
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -57,6 +57,10 @@ def on_the_host(array: Any) -> Any:
     return np.asarray(jax.device_get(array) if _is_jax(array) else array, float)
 
 
+def indices_in(spans: Iterable[slice]) -> Indices:
+    return np.concatenate([np.arange(span.start, span.stop) for span in spans])
+
+
 class LeafType(NamedTuple):
     """What a vector needs to know of a leaf. A complex number counts as two."""
 
@@ -90,6 +94,11 @@ class LeafType(NamedTuple):
     @property
     def real_shape(self) -> tuple[int, ...]:
         return (*self.shape, 2) if self.is_complex else self.shape
+
+    def widened(self) -> "LeafType":
+        return LeafType(
+            self.shape, np.dtype(complex if self.is_complex else float), self.is_python, False
+        )
 
     def numbers(self, value: Any, xp: Any) -> Any:
         """The value's real numbers along a last axis, after any batch axes."""

@@ -6,7 +6,6 @@ vector, and leave everything else to the rest of the package.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar
 
@@ -30,7 +29,7 @@ from sapwood._parameters import computing, covariances, spreading, starts, vetti
 from sapwood._parameters.choices import Chooser, Request
 from sapwood._parameters.estimates import Fits
 from sapwood._parameters.layout import Layout
-from sapwood._parameters.numbering import Array, is_traced, library_for, on_the_host
+from sapwood._parameters.numbering import Array, library_for, on_the_host
 from sapwood._parameters.places import Places
 from sapwood._parameters.report import Report
 from sapwood._parameters.reporting import report_of
@@ -40,15 +39,16 @@ from sapwood._paths import rebuilding
 from sapwood._paths.cursor import Cursor
 from sapwood._replay import recipes
 from sapwood._rules import classes, contents
-from sapwood._rules.leaves import unshared
+from sapwood._rules.leaves import Snapshot, unshared
 from sapwood._stored import stable
+from sapwood._tables import lockless_cached_property
 
 _Model = TypeVar("_Model")
 _FLOAT64 = np.dtype(np.float64)
 _MODEL, _BOUNDS = jax.tree_util.GetAttrKey("model"), jax.tree_util.GetAttrKey("bounds")
 
 
-class Parameters(Generic[_Model]):
+class Parameters(Snapshot, Generic[_Model]):
     """The numbers of a model as one real vector, for optimizers and samplers.
 
     Patterns may reach into arrays, as in `weights[2]`. A complex number takes two entries, `.real`
@@ -76,11 +76,6 @@ class Parameters(Generic[_Model]):
         >>> parameters.unravel(np.array([0.7, 3.0]))
         {'a': {'flux': 1.0, 'z': 0.7}, 'b': {'flux': 3.0, 'z': 0.7}}
     """
-
-    # One that JAX has rebuilt has these values, since nothing is known of its leaves.
-    _request: Request | None = None
-    _is_vetted = False
-    _direct_shape: tuple[int] | None = None  # A vector of this shape is the list of the leaves.
 
     def __init__(
         self,
@@ -134,12 +129,26 @@ class Parameters(Generic[_Model]):
         new._layout, (new._model, new._limits) = layout, children
         return new
 
-    @functools.cached_property
+    # These three are set when it is made. Of one that JAX has rebuilt, nothing is known.
+    @lockless_cached_property
+    def _request(self) -> Request | None:
+        return None
+
+    @lockless_cached_property
+    def _is_vetted(self) -> bool:
+        return False
+
+    @lockless_cached_property
+    def _direct_shape(self) -> tuple[int] | None:
+        """A vector of this shape is the list of the leaves."""
+        return None
+
+    @lockless_cached_property
     def _values(self) -> Values:
         leaves = self._layout.leaves_of(self._model, self._model)
         return Values(self._layout, leaves, self._limits)
 
-    @functools.cached_property
+    @lockless_cached_property
     def _bounds(self) -> bounding.Bounds:
         return bounding.Bounds(self._values, self._is_vetted)
 
@@ -291,15 +300,15 @@ class Parameters(Generic[_Model]):
         """A table of every free, tied, fixed and derived number, with its error.
 
         It prints as text, shows as HTML in a notebook, and is a mapping from names to rows. A row
-        has a `name`, a `role`, a `value`, an `error`, an `interval` and `on_bound`. A pattern with
-        a wildcard gives a row of columns. For a batch of fits the figures are arrays, and
-        `report.failed` marks the fits that have none.
+        has a `name`, a `role`, a `value`, an `error`, an `interval` and `on_bound`. A pattern
+        with a wildcard gives a row of columns. For a batch of fits the figures are arrays, and
+        `report.failed` marks the fits that lack them.
 
         Args:
             vector: The best fit. Or a chain, with leading axes: the rows then have its median, its
                 standard deviation, and the interval from its 16th to its 84th percentile.
             covariance: That of the best fit's entries, which is propagated to first order. Without
-                it the errors are `None`. With the vector's leading axes, the two are a batch of fits.
+                it the errors are `None`. If both have leading axes, they are a batch of fits.
             computed: For each name, a function of the model, whose result gets rows of its own.
 
         Examples:
@@ -330,9 +339,8 @@ class Parameters(Generic[_Model]):
 
     def _as_stored(self) -> tuple[Any, ...]:
         """The arguments of `_load`. If JAX has rebuilt this, they give its layout, but no data."""
-        is_as_made = self._request is not None and not is_traced(self._limits)
-        later = (self._request if self._request and is_as_made else self._layout.request)._asdict()
-        model = self._model if is_as_made else self._values.first_model()
+        later = (self._request or self._layout.request)._asdict()
+        model = self._model if self._request else self._values.first_model()
         return model, later.pop("free"), later.pop("fixed"), later.pop("tied"), later
 
     def __reduce__(self) -> Any:
@@ -345,7 +353,7 @@ class Parameters(Generic[_Model]):
 class _Unconstrained(Parameters[_Model]):
     """It shares everything with the bounded one, and transforms each vector on its way."""
 
-    @functools.cached_property
+    @lockless_cached_property
     def _transform(self) -> Transform:
         return Transform(self._bounds)
 

@@ -6,6 +6,7 @@ in their constants are then differentiated together, for every row. What cannot 
 no finite slope, goes by differences.
 """
 
+import collections
 import contextlib
 import functools
 import math
@@ -22,6 +23,7 @@ from sapwood._parameters.drafts import Draft, Formula
 from sapwood._parameters.numbering import Array, Indices
 from sapwood._parameters.values import Values
 
+_MOST_FAILURES = 32  # Functions with the same code as so many that failed are not traced.
 _MOST_NUMBERS = 2**22  # One evaluation takes or gives about this many, which bounds its memory.
 
 
@@ -76,7 +78,7 @@ def of_formulas(points: Points, formulas: Sequence[Formula], spans: list[slice])
         found[each] = Slopes(inputs[inputs < layout.varying], matrix)
 
     columns: dict[int, dict[int, Array]] = {}
-    for row in np.flatnonzero(~is_found.all(axis=1)):
+    for row in np.flatnonzero(~is_found.all(axis=1)).tolist():
         missing = np.flatnonzero(~is_found[row]).tolist()
         for at, place, slope in _by_differences(points, row, [formulas[n] for n in missing]):
             own = columns.setdefault(missing[at], {})
@@ -115,10 +117,16 @@ def _trace(points: Points, formulas: Sequence[Formula]) -> list[_Traced]:
                 leaf.holding(traced[index].ravel()) if leaf.is_complex else traced[index]
             )
         model, found = layout.rebuild([traced.get(*each) for each in enumerate(leaves)]), []
+        failures = collections.Counter[object]()
         for count, formula in enumerate(formulas):
-            with contextlib.suppress(Exception):
-                found.append(formula(model, jax.numpy).astype(float))
-                which.append(count)
+            # JAX searches the whole trace to word each error, which many ties cannot afford.
+            code = getattr(formula.function, "__code__", type(formula.function))
+            try:
+                if failures[code] < _MOST_FAILURES:
+                    found.append(formula.numbers(model, jax.numpy).astype(float))
+                    which.append(count)
+            except Exception:
+                failures[code] += 1
         return found
 
     types = [jax.ShapeDtypeStruct(leaf.real_shape, float) for leaf, _ in layout.moving.values()]
@@ -189,7 +197,8 @@ def _is_ill_typed(program: programs.Program) -> bool:
             if list(map(_is_single, others)) != list(map(_is_single, operation.operand_types)):
                 return True
         elif operation.primitive.name != "convert_element_type" and not operation.bodies:
-            if any(map(_is_single, others)) and any(each.dtype == float for each in others):
+            dtypes = {each.dtype for each in others}
+            if {np.dtype(np.float32), np.dtype(float)} <= dtypes:
                 return True
     return False
 
@@ -207,7 +216,9 @@ def _jacobians(
         for at, moves in enumerate(is_moving)
         if not moves
     }
-    columns = list(zip(*(each.program.constants for each in members), strict=True))
+    columns: list[Sequence[Any]] = list(
+        zip(*(each.program.constants for each in members), strict=True)
+    )
     if _is_ill_typed(program):
         columns = [[x.astype(float) if _is_single(x) else x for x in column] for column in columns]
     unlike = {
@@ -281,7 +292,8 @@ def _by_differences(
 
     spans = [slice(place, place + 1) for place in range(layout.varying)]
     nowhere = [np.nan * np.asarray(draft.attempt(formula), float).ravel() for formula in formulas]
-    moves = drafts.moves(draft.buffer, errors * 1e8)
+    near = np.maximum(errors, 1e-6 * abs(draft.buffer))
+    moves = drafts.moves(draft.buffer, near, differences.longest_step(draft.buffer, errors))
     for place, found in drafts.readers(draft, formulas, spans, moves, differ) if spans else ():
         for at in found:
             function = functools.partial(along, formulas[at], place, nowhere[at])

@@ -34,7 +34,7 @@ def _differ(first: Array, second: Array) -> Mask:
 
 def _write(values: Array, matches: list[Match], given: Any, words: str) -> None:
     """The given value is broadcast to the column that `get` would give for the matches."""
-    rank, indices = values.ndim - 1, np.empty(0)
+    rank, indices = values.ndim - 1, numbers_of([])
     try:
         given = np.asarray(given, values.dtype)
         for count, indices in enumerate(match.indices for match in matches):
@@ -87,7 +87,7 @@ def _is_whole_vector(default: Any, size: int, values: list[Any]) -> bool:
 
 def fill(places: Places, choices: Choices, values: Mapping[str, Any], default: Any) -> Array:
     """What `Parameters.fill` gives."""
-    numbering, source, size = choices.numbering, choices.source, np.count_nonzero(choices.is_free)
+    numbering, source, size = choices.numbering, choices.source, int(choices.is_free.sum())
     entries = [(key, places.find_some(key), value) for key, value in by_pattern(values, "fill")]
     for pattern, matches, _ in entries:
         if (numbers := numbers_of(matches)).size and (source[numbers] >= numbering.total).all():

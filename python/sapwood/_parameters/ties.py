@@ -43,6 +43,11 @@ class Computed(NamedTuple):
         label = self.follower.label
         try:
             value = self.function(model)
+        except jax.errors.UnexpectedTracerError as error:
+            raise LeafError(
+                f"The function for {label} uses a value from a transform that has ended. Put that "
+                "value in the model, name it in fixed=, and read it from there."
+            ) from error
         except jax.errors.JAXTypeError as error:
             raise LeafError(
                 f"The function for {label} cannot take tracers ({first_line(error)}). Write it "

@@ -71,7 +71,7 @@ def _bounded(terms: _Terms, vector: Any) -> Any:
 def _log_slopes(terms: _Terms, vector: Any) -> Any:
     xp, inwards = terms.xp, terms.sign * vector
     one = -xp.logaddexp(0.0, -inwards)
-    two = 2 * one - inwards
+    two = one - xp.logaddexp(0.0, inwards)
     shapes = lambda: xp.zeros_like(one), lambda: one, lambda: two, lambda: two
     return terms.log_room + _by_kind(terms, *shapes)
 
@@ -172,7 +172,9 @@ class Transform:
         values, layout, at = self._values, self._values.layout, self._at
         dtype, numbers = np.dtype(vector.dtype), layout.free[at]
         low, high = (side[..., at] for side in self._bounds.sides(vector))
-        rounding = np.maximum(layout.rounding[at], 0.0 if dtype == float else np.finfo(dtype).eps)
+        rounding = np.maximum(
+            layout.rounding[at], 0.0 if dtype == np.float64 else np.finfo(dtype).eps
+        )
         # What a release has stored must open, and give what it gave.
         is_checked = not layout.request.frees_constants
         with np.errstate(all="ignore"):
@@ -197,7 +199,7 @@ class Transform:
         layout = self._values.layout
         for at in np.flatnonzero(_is_coarse(terms, start, dtype))[:1]:
             words = in_words(terms.low.ravel()[at], terms.high.ravel()[at])
-            wider = "" if dtype == float else " Or set jax_enable_x64."
+            wider = "" if dtype == np.float64 else " Or set jax_enable_x64."
             raise OptionError(
                 f"{layout.numbering.name(layout.free[self._at][at])} starts at {start[at]:.15g}, "
                 f"and within the bounds {words} an unconstrained {dtype} vector would keep under "

@@ -5,7 +5,6 @@ the leaves have leading axes, the `batch`, which must be the first axes of a vec
 """
 
 import bisect
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +19,7 @@ from sapwood._errors import StructureError
 from sapwood._parameters.layout import Layout
 from sapwood._parameters.numbering import Indices, can_be_donated, is_traced, library_for
 from sapwood._rules import leaves
+from sapwood._tables import lockless_cached_property
 
 _LARGEST_COPIED = 1024  # A leaf with more elements than this is not worth copying.
 _MOST_LENT_BYTES = 2**24  # A second copy of a larger array might not fit on its device.
@@ -103,7 +103,7 @@ class Values:
     @remembered_unless_traced
     def _stacked_on_host(self) -> list[Any]:
         stacked = [self.leaves[index] for index in self.stacked]
-        return stacked if self.is_traced else jax.device_get(stacked)  # type: ignore[no-any-return]
+        return stacked if self.is_traced else jax.device_get(stacked)
 
     def leaf_in_rows(self, index: int, rows: list[tuple[int, ...]]) -> Any:
         """A leaf that the vector does not move, on the host, for the vectors with these indices."""
@@ -162,7 +162,7 @@ class Values:
             kept.append(value)
         return kept
 
-    @functools.cached_property
+    @lockless_cached_property
     def _arrays(self) -> list[int]:
         """The places among the kept leaves of those that are concrete arrays."""
         kept = enumerate(self._kept)

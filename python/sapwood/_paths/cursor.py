@@ -22,7 +22,7 @@ from sapwood._rules.leaves import NON_FLOAT_ATOMS
 from sapwood._steps import Name, Step
 
 _UNOPENED: Any = object()
-_SORTED_BY_JAX = (dict, collections.defaultdict)
+SORTED_BY_JAX = (dict, collections.defaultdict)
 
 
 @functools.lru_cache(maxsize=256)
@@ -185,7 +185,7 @@ class Cursor:
             return core.unflatten(self.aux, children)
         if not _compat.is_node(self.value):  # It is a dataclass that is a static value.
             return introspection.shallow_copy(self.value)
-        if type(self.value) in _SORTED_BY_JAX:
+        if type(self.value) in SORTED_BY_JAX:
             return self.value | dict(zip(self._sorted_keys(), children, strict=True))
         is_below = iter([False])  # Only the first call is for the node itself.
         treedef = _compat.structure(self.value, is_leaf=lambda _: next(is_below, True))
@@ -195,7 +195,7 @@ class Cursor:
     @property
     def is_unsorted_dict(self) -> bool:
         """Whether this is a traced dict whose order JAX changes, by sorting its keys."""
-        if type(self.value) not in _SORTED_BY_JAX or self.is_static:
+        if type(self.value) not in SORTED_BY_JAX or self.is_static:
             return False
         return any(a is not b for a, b in zip(self.value, self._sorted_keys(), strict=True))
 

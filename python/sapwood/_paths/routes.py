@@ -8,7 +8,7 @@ import itertools
 from typing import Any
 
 from sapwood import _compat
-from sapwood._paths.cursor import Cursor
+from sapwood._paths.cursor import SORTED_BY_JAX, Cursor
 
 Route = tuple[Any, ...]
 
@@ -18,7 +18,9 @@ def routes_in(root: Cursor) -> dict[Cursor, Route]:
     routes: dict[Cursor, Route] = {root: ()}
     for cursor in root.walk():
         if not cursor.is_static and cursor.inner:
-            keys = sorted(cursor.value) if type(cursor.value) is dict else itertools.count()
+            keys = (
+                sorted(cursor.value) if type(cursor.value) in SORTED_BY_JAX else itertools.count()
+            )
             pairs = zip(cursor.children, keys, strict=False)
             routes.update((child, (*routes[cursor], key)) for child, key in pairs)
     return routes
@@ -26,7 +28,7 @@ def routes_in(root: Cursor) -> dict[Cursor, Route]:
 
 def _opened(node: Any) -> tuple[Any, Any]:
     """The children, and their treedef. A list or a dict stands for its own children."""
-    if type(node) in (list, dict):
+    if type(node) in (list, *SORTED_BY_JAX):
         return node, None
     return _compat.flatten(node, is_leaf=lambda each: each is not node)
 

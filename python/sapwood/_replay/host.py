@@ -18,6 +18,7 @@ HostFunction = Callable[[list[Array]], list[Array]]
 
 _STEPS = (1e-3, 1e-4, 1e-5, 1e-6)
 _AGREEMENT = 1e-5
+_JUMP = 100
 _FEW_NUMBERS = 32
 
 
@@ -40,14 +41,21 @@ def _slopes(
     shares = _STEPS if rounding.max(initial=0) < 1e-10 else (1e-1, 1e-2, *_STEPS)
     noise = rounding * np.nan_to_num(abs(middle), posinf=0)
     for scale in dict.fromkeys([size or 1.0, 1.0]):
-        earlier = None
+        earlier, (rise, fall) = None, np.full((2, *middle.shape), np.inf)
         for step in (scale * share for share in shares):
             up, down = along(step), along(-step)
             if up is None and down is None:
                 earlier = None
                 continue
-            is_central = up is not None and down is not None
+            has_up, has_down = (np.full(middle.shape, each is not None) for each in (up, down))
             up, down = (middle if each is None else each for each in (up, down))
+            # A side that does not close in as the step shrinks is beyond a jump, as an angle has.
+            stays_up, stays_down = abs(up - middle) > rise * 0.9, abs(down - middle) > fall * 0.9
+            rise, fall = abs(up - middle), abs(down - middle)
+            has_up &= ~(stays_up & (rise > _JUMP * fall) & has_down)
+            has_down &= ~(stays_down & (fall > _JUMP * rise) & has_up)
+            up, down = np.where(has_up, up, middle), np.where(has_down, down, middle)
+            is_central = has_up & has_down
             slope = np.where(up == down, 0, (up - down) / (step * (1 + is_central)))
             if earlier is not None:
                 error = abs(slope - earlier) + noise / step
@@ -56,7 +64,7 @@ def _slopes(
                 error = np.where(is_flat & (up != middle), np.finfo(float).max, error)
                 is_close = (error <= _AGREEMENT * abs(slope)) & (slope != 0)
                 is_better = ~is_settled & (is_close | (error < least))
-                refined = slope + (slope - earlier) / (99 if is_central else 9)
+                refined = slope + (slope - earlier) / np.where(is_central, 99, 9)
                 best, least = np.where(is_better, refined, best), np.where(is_better, error, least)
                 is_settled |= is_close | (is_flat & (up == middle) & (scale >= 1e-3))
                 if is_settled.all():

@@ -49,6 +49,10 @@ class Interned:
     """The base of sapwood's own static values, of which equal ones are the same object."""
 
 
+class Snapshot:
+    """The base of sapwood's own nodes that never change, and so may be static, by identity."""
+
+
 LEAF_TYPES = (*WEAK_TYPES, str, bytes, enum.Enum, np.generic, Interned, *_compat.ARRAY_TYPES)
 """Nobody expects JAX to look inside these, or inside their subclasses."""
 

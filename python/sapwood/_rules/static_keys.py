@@ -268,7 +268,8 @@ class _Keyer:
         cls = type(value)
         if leads_back(value, self.owner):
             raise self.refuse_owner()
-        if category_of(value) is TypeCategory.STATIC_BY_IDENTITY:
+        is_snapshot = isinstance(value, leaves.Snapshot)
+        if is_snapshot or category_of(value) is TypeCategory.STATIC_BY_IDENTITY:
             return (_Same(value),)
         if cls is types.MethodType:
             return cls, _Same(value.__func__), self.receiver_key(value.__self__, depth)
