@@ -130,7 +130,8 @@ def _terms_for(low: Any, high: Any, rounding: Any, xp: Any) -> _Terms:
     scale = sign * half * own.where(is_central, 1, 2)
     masks = ~has_low & ~has_high, has_low ^ has_high, has_two & ~is_central, is_central
     kinds = [(kind, mask) for kind, mask in enumerate(masks) if own is jnp or mask.any()]
-    least, most = low * (1 + own.sign(low) * rounding), high * (1 - own.sign(high) * rounding)
+    # XLA may multiply out `high * (1 - rounding)`, which gives NaN for an infinity.
+    least, most = low + abs(lower) * rounding, high - abs(upper) * rounding
     limits = least, most, low, high, rounding, None
     return _Terms(xp, kinds or [(0, None)], sign, anchor, scale, own.log(half) + np.log(2), *limits)
 
