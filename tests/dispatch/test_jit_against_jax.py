@@ -115,7 +115,7 @@ def test_wrapping_again_compiles_nothing():
     add = lambda a, b: a + b
     sw.jit(add)(1.0, 2.0)
     with compilations() as events:
-        assert sw.jit(add)(3.0, 4.0) == 7
+        assert sw.jit(add)(3.0, 4.0).item() == 7
     assert events == []
 
 
