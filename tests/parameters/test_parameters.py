@@ -133,6 +133,14 @@ def test_device_models_give_device_vectors():
     assert sw.Parameters(Pair(arr(1), 0.1)).ravel().tolist() == [1, 0.1]
 
 
+def test_fixed_entries_and_bounds_send_nothing_to_the_device():
+    p = sw.Parameters(Pair(arr(1, 2), arr(3)), fixed="a[0]", bounds={"b": (2, 4)})
+    q, vector = p.unconstrained(), arr(5, 0)
+    with jax.transfer_guard("disallow"):
+        found = p.unravel(vector).a, q.unravel(vector).b, q.log_jacobian(vector)
+    assert_close(np.hstack(found), [1, 5, 3, np.log(0.5)])
+
+
 def test_nothing_shares_memory():
     model = Bag(w=np.ones(2))
     p, vector = sw.Parameters(model), np.zeros(2)

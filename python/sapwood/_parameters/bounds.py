@@ -17,7 +17,7 @@ from sapwood._parameters import computing
 from sapwood._parameters.choices import Chooser
 from sapwood._parameters.numbering import Array, Indices, is_traced, library_for, on_the_host
 from sapwood._parameters.spreading import spread
-from sapwood._parameters.values import Values, remembered_unless_traced
+from sapwood._parameters.values import Values, aligned, remembered_unless_traced
 from sapwood._rules import leaves
 
 UNBOUNDED = np.array([-np.inf, np.inf])
@@ -145,14 +145,14 @@ class Bounds:
 
     def sides(self, vector: Any) -> tuple[Any, Any]:
         """The low and the high bounds of all the bounded places, to broadcast to the vector."""
-        bounds = self.values.aligned(self._array, 2, vector)
+        bounds = aligned(self._array, 2, vector)
         return bounds[..., 0], bounds[..., 1]
 
     def outside_in(self, buffer: Any, places: Any = slice(None)) -> Any:
         """For some of the bounded places, whether the buffer is outside their bounds."""
         layout, (low, high) = self.values.layout, self.sides(buffer)
         numbers = buffer[..., rows.compact(layout.bounded[places])]
-        rounding = self.values.aligned(layout.rounding[places], 1, buffer)
+        rounding = aligned(layout.rounding[places], 1, buffer)
         return is_outside(numbers, low[..., places], high[..., places], rounding)
 
     @remembered_unless_traced
@@ -180,7 +180,7 @@ class Bounds:
         vector = self.values.for_each_row(vector)
         if (faults := self.faults) is None:
             return vector
-        is_wrong = self.values.aligned(faults.any(axis=-1, keepdims=True), 1, vector)
+        is_wrong = aligned(faults.any(axis=-1, keepdims=True), 1, vector)
         return library_for(is_wrong, vector).where(is_wrong, np.nan, vector)
 
     def log_density(self, vector: Any) -> Any:

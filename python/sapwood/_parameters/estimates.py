@@ -23,7 +23,7 @@ from sapwood._parameters.drafts import Formula
 from sapwood._parameters.extras import Extra, extras_in
 from sapwood._parameters.numbering import indices_in, is_traced, library_for
 from sapwood._parameters.places import Places
-from sapwood._parameters.values import Values
+from sapwood._parameters.values import Values, aligned
 
 PERCENTILES = (16, 84)
 """These are the ends of a chain's interval. For a normal distribution it is one error each way."""
@@ -98,7 +98,7 @@ class Estimates:
     def _note_wrong_starts(self) -> None:
         self._bounds.require_sound()
         if (faults := self._bounds.faults) is not None:
-            faults = self._values.aligned(faults, 1, self._fits.vector)
+            faults = aligned(faults, 1, self._fits.vector)
             problem = "starts outside its bounds, or they leave no room"
             self._note_places(problem, faults, self._values.layout.bounded)
         if not self.is_one:
@@ -130,9 +130,7 @@ class Estimates:
         values, fits, layout = self._values, self._fits, self._values.layout
         shape, failed = fits.vector.shape[:-1], dict[Any, Exception]()
         buffers = computing.buffer_for(values, fits.vector, None if self.is_one else failed)
-        is_good = ~np.broadcast_to(
-            values.aligned(self._is_spoilt[..., None], 1, buffers)[..., 0], shape
-        )
+        is_good = ~np.broadcast_to(aligned(self._is_spoilt[..., None], 1, buffers)[..., 0], shape)
         results: dict[tuple[int, ...], list[Any]] = {}
         for index in map(tuple, np.argwhere(is_good).tolist()):
             if self.places and not self.extras:

@@ -14,7 +14,7 @@ from sapwood._parameters.extras import Leaf
 from sapwood._parameters.numbering import is_traced, library_for, on_the_host
 from sapwood._parameters.places import Places
 from sapwood._parameters.report import Report
-from sapwood._parameters.values import Values
+from sapwood._parameters.values import Values, aligned
 
 _NEARLY = 1e-5  # A solver that ends within this share of its way to a bound has run into it.
 _MOST_REASONS = 8
@@ -29,7 +29,7 @@ def _places(bounds: Bounds, figures: dict[str, Any]) -> Any:
         start = values.for_each_row(values.read(layout.free))
     else:  # The model may be abstract.
         start, _ = layout.numbering.read_known(values.leaves, layout.free)
-    start = values.aligned(values.blank_buffer(start)[..., layout.bounded], 1, value)
+    start = aligned(values.blank_buffer(start)[..., layout.bounded], 1, value)
     is_beyond = is_outside(value, low, high, layout.rounding) & (value == value)
     places = xp.where(is_beyond, report.OUTSIDE, 0)
     for place, bound, other in ((report.ON_LOWER, low, high), (report.ON_UPPER, high, low)):
@@ -69,7 +69,7 @@ def _with_fixed(
     """Add figures for fixed numbers that may differ from fit to fit."""
     xp, fixed = library_for(figures["value"]), values.read(numbers)
     shape = (*estimates.batch, numbers.size)
-    fixed = xp.broadcast_to(values.aligned(fixed, 1, figures["value"]), shape)
+    fixed = xp.broadcast_to(aligned(fixed, 1, figures["value"]), shape)
     for key, figure in figures.items():
         more = xp.zeros(numbers.size, figure.dtype) if key in ("error", "place") else fixed
         figures[key] = rows.side_by_side([figure, more])

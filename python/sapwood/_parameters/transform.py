@@ -19,6 +19,7 @@ from sapwood._batching import rows
 from sapwood._errors import OptionError
 from sapwood._parameters.bounds import Bounds, in_words, is_outside
 from sapwood._parameters.numbering import Array, is_traced, library_for, on_the_host
+from sapwood._parameters.values import aligned
 
 _NUDGE = 0.01
 """A start on a bound moves inside by this share of the room, or of 1 if the room is larger."""
@@ -179,7 +180,7 @@ class Transform:
         # What a release has stored must open, and give what it gave.
         is_checked = not layout.request.frees_constants
         with np.errstate(all="ignore"):
-            terms = _terms_for(low, high, values.aligned(rounding, 1, vector), xp)
+            terms = _terms_for(low, high, aligned(rounding, 1, vector), xp)
             if self._is_one_known:
                 self._bounds.require_sound()
                 start, is_known = layout.numbering.read_known(values.leaves, numbers)
@@ -187,11 +188,11 @@ class Transform:
                 if is_checked:
                     self._refuse_if_coarse(terms, start, dtype)
                 if self._is_concrete:
-                    return terms._replace(start=values.aligned(start, 1, vector))
-            start = values.aligned(values.read(numbers), 1, vector)
+                    return terms._replace(start=aligned(start, 1, vector))
+            start = aligned(values.read(numbers), 1, vector)
             is_wrong = _is_coarse(terms, start, dtype).any(axis=-1, keepdims=True) & is_checked
         if (faults := self._bounds.faults) is not None:
-            is_wrong = is_wrong | values.aligned(faults.any(axis=-1, keepdims=True), 1, vector)
+            is_wrong = is_wrong | aligned(faults.any(axis=-1, keepdims=True), 1, vector)
         poison = library_for(is_wrong).where(is_wrong, np.nan, 0.0)
         anchor, log_room = terms.anchor + poison, terms.log_room + poison
         return terms._replace(anchor=anchor, log_room=log_room, start=start)

@@ -5,6 +5,7 @@ the leaves have leading axes, the `batch`, which must be the first axes of a vec
 """
 
 import bisect
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -38,6 +39,22 @@ def remembered_unless_traced(method: Callable[[Any], Any]) -> Any:
     return Remembered()
 
 
+def aligned(array: Any, own_rank: int, vector: Any) -> Any:
+    """The array, with axes of length one after its batch, so that it broadcasts to the vector."""
+    batch = array.shape[: array.ndim - own_rank]
+    return array.reshape(*batch, *[1] * (vector.ndim - 1 - len(batch)), *array.shape[len(batch) :])
+
+
+def _joined(blank: Any, constants: Any, vector: Any) -> Any:
+    parts = [vector, blank, constants]
+    if (xp := library_for(*parts)) is jnp:
+        parts = [jnp.asarray(_compat.fresh_view(part), float) for part in parts]
+    if constants.ndim > 1:
+        shape = vector.shape[:-1] + constants.shape[-1:]
+        parts[2] = xp.broadcast_to(aligned(parts[2], 1, vector), shape)
+    return rows.side_by_side([parts[0], *(part for part in parts[1:] if part.shape[-1])])
+
+
 class Values:
     """Whatever it works out from concrete leaves, it works out once.
 
@@ -69,12 +86,6 @@ class Values:
         distinct, places = np.unique(numbers, return_inverse=True)
         found = self.layout.numbering.read(self.leaves, distinct)
         return found[..., rows.compact(places)]
-
-    def aligned(self, array: Any, own_rank: int, vector: Any) -> Any:
-        """An array of these values, with axes of length one so that it broadcasts to the vector."""
-        batch = array.shape[: array.ndim - own_rank]
-        missing = vector.ndim - 1 - len(batch)
-        return array.reshape(*batch, *[1] * missing, *array.shape[len(batch) :])
 
     def for_each_row(self, vector: Any) -> Any:
         """The vector, which has the batch's axes first. One with no other axis serves every row."""
@@ -134,13 +145,14 @@ class Values:
         """The buffer for a vector, before any function has run."""
         if self.layout.varying == self.layout.size and not self.layout.constants.size:
             return vector
-        parts = [vector, self.layout.blank, self.constants]
-        if (xp := library_for(*parts)) is jnp:
-            parts = [jnp.asarray(_compat.fresh_view(part), float) for part in parts]
-        if parts[2].ndim > 1:
-            shape = vector.shape[:-1] + parts[2].shape[-1:]
-            parts[2] = xp.broadcast_to(self.aligned(parts[2], 1, vector), shape)
-        return rows.side_by_side([parts[0], *(part for part in parts[1:] if part.shape[-1])])
+        if type(vector) is np.ndarray or is_traced(vector) or self.is_traced:
+            return _joined(self.layout.blank, self.constants, vector)
+        return self._compiled_join(vector)
+
+    @lockless_cached_property
+    def _compiled_join(self) -> Callable[[Any], Any]:
+        """The numbers are constants of the program, so a call sends nothing to the device."""
+        return jax.jit(functools.partial(_joined, self.layout.blank, self.constants))
 
     def model(self, buffer: Any) -> Any:
         return self.layout.rebuild(self.leaves_from(buffer))
@@ -204,6 +216,6 @@ class Values:
             counts = np.arange(math.prod(own)).reshape(own)
             return value.reshape(counts.size, *shape)[self._broadcast(counts, 0, buffer)]
         if np.ndim(value) > rank:
-            value = self.aligned(value, rank, buffer)
+            value = aligned(value, rank, buffer)
         is_known = all(isinstance(size, int) for size in batch)
         return (library_for(value) if is_known else jnp).broadcast_to(value, batch + shape)
