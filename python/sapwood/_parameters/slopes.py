@@ -206,7 +206,10 @@ def _is_ill_typed(program: programs.Program) -> bool:
 def _jacobians(
     points: Points, members: list[_Traced], inputs: Indices, size: int, is_forward: bool
 ) -> tuple[Array, Array]:
-    """It maps one derivative over every row, member and direction at once, with no compiling."""
+    """It maps one derivative over every row, member and direction at once.
+
+    There is no `jit` around it, so what JAX compiles for each operation serves later reports too.
+    """
     values, program, width = points.values, members[0].program, inputs.shape[1]
     is_moving = [index in values.layout.moving for index in members[0].leaves]
     shapes = [x.shape for x, moves in zip(program.input_types, is_moving, strict=True) if moves]
