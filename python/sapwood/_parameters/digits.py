@@ -28,7 +28,7 @@ def to_the_error(figures: Sequence[float], error: float | None) -> list[str]:
     return [f"{figure:z.{largest - last}f}e{largest:+03d}" for figure in scaled]
 
 
-def aligned(cells: Sequence[str]) -> list[str]:
+def with_points_in_line(cells: Sequence[str]) -> list[str]:
     """The figures of a column, with their decimal points below each other."""
     whole = [len(cell.partition(".")[0].partition("e")[0]) for cell in cells]
     return [" " * (max(whole) - count) + cell for count, cell in zip(whole, cells, strict=True)]

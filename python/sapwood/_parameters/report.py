@@ -220,7 +220,7 @@ class Report(Mapping[str, Row]):
         figures += [f"{each}%" for each in PERCENTILES if "interval" in self._columns]
         shown = list(itertools.islice(self._lines(len(figures)), _MOST_ROWS))
         columns: list[Sequence[str]] = list(zip(*(line for line, _ in shown), strict=True))
-        columns[2:-1] = map(digits.aligned, columns[2:-1])
+        columns[2:-1] = map(digits.with_points_in_line, columns[2:-1])
         rows = [["name", "role", *figures, "note"], *zip(*columns, strict=True)]
 
         counts = np.bincount(self._columns["role"], minlength=len(_ROLES))
